@@ -1,0 +1,50 @@
+"""Trustworthy speed, memory and FLOP figures for PyTorch training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import stepwatch` and `--help` never wait for torch.
+_HOMES = {
+    "BenchResult": "records.bench",
+    "BenchSummary": "experiments.bench",
+    "Count": "measure.counting",
+    "FlopCount": "records.flops",
+    "Settings": "records.settings",
+    "UsageError": "records.errors",
+    "Workload": "engine.workload",
+    "bench": "experiments.bench",
+    "count_flops": "measure.flops",
+}
+__all__ = [
+    "BenchResult",
+    "BenchSummary",
+    "Count",
+    "FlopCount",
+    "Settings",
+    "UsageError",
+    "Workload",
+    "bench",
+    "count_flops",
+]
+
+if TYPE_CHECKING:
+    from stepwatch.engine.workload import Workload
+    from stepwatch.experiments.bench import BenchSummary, bench
+    from stepwatch.measure.counting import Count
+    from stepwatch.measure.flops import count_flops
+    from stepwatch.records.bench import BenchResult
+    from stepwatch.records.errors import UsageError
+    from stepwatch.records.flops import FlopCount
+    from stepwatch.records.settings import Settings
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'stepwatch' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"stepwatch.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

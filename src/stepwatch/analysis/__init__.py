@@ -1,0 +1,1 @@
+"""Statistics over saved runs. Pure functions, with no clock."""

@@ -1,0 +1,1 @@
+"""The step that trains, and the loop around it."""

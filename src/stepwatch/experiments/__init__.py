@@ -1,0 +1,1 @@
+"""Managers: decide what to measure next, and start the workers that do it. No torch here."""

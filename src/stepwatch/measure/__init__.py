@@ -1,0 +1,1 @@
+"""Clocks, devices, memory, and counting samples and FLOPs."""

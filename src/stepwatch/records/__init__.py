@@ -1,0 +1,1 @@
+"""Settings, runs and their files."""
