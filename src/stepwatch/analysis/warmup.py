@@ -1,0 +1,46 @@
+"""When step times have settled."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+TOLERANCE = 0.03
+MIN_STEPS = 5
+
+
+def is_steady(step_seconds: Sequence[float]) -> bool:
+    """Whether the latest steps have stopped getting faster. The first third is taken to be start-up."""
+    if len(step_seconds) < MIN_STEPS:
+        return False
+    recent = step_seconds[math.ceil(len(step_seconds) / 3) :]
+    change, noise = _change(recent)
+    return change >= -max(TOLERANCE, min(2 * noise, 0.1))
+
+
+def drift(step_seconds: Sequence[float]) -> float | None:
+    """How much slower (or, below 0, faster) a window ends than it starts; None unless that is a clear trend.
+
+    Every quarter must go the same way, so that a burst of noise in one half is not taken for one.
+    """
+    quarter = len(step_seconds) // 4
+    if quarter < 2:
+        return None
+    levels = [median(step_seconds[start * quarter : (start + 1) * quarter]) for start in range(4)]
+    if min(levels) <= 0:
+        return None
+    moves = [later / earlier - 1 for earlier, later in zip(levels, levels[1:], strict=False)]
+    one_way = all(move > 0.02 for move in moves) or all(move < -0.02 for move in moves)
+    change, noise = _change(step_seconds)
+    return levels[-1] / levels[0] - 1 if one_way and abs(change) > max(0.1, 4 * noise) else None
+
+
+def _change(series: Sequence[float]) -> tuple[float, float]:
+    """The second half's median against the first's, less 1, and the standard error of that."""
+    half = len(series) // 2
+    before, after = median(series[:half]), median(series[half:])
+    if before <= 0 or after <= 0:
+        return 0.0, 0.0
+    # Second differences cancel a trend, which must not pass for noise. Their median is 1.65 standard deviations.
+    bends = [abs(a - 2 * b + c) for a, b, c in zip(series, series[1:], series[2:], strict=False)]
+    deviation = median(bends) / 1.65 / after if len(bends) > 2 else 0.0
+    return after / before - 1, 1.25 * deviation * math.sqrt(2 / half)

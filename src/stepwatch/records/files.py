@@ -1,0 +1,111 @@
+"""Reading text as people save it, and writing files so that a crash leaves the old one whole."""
+
+import codecs
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from stepwatch.records.errors import UsageError, did_you_mean
+
+MAX_TEXT_BYTES = 16 * 2**20
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+]
+
+
+def missing_file(path: Path, what: str) -> UsageError:
+    """The error for a file that is not there, offering its neighbours."""
+    neighbours = [str(path.with_name(other.name)) for other in path.parent.glob(f"*{path.suffix}")]
+    return UsageError(f"The {what} {path} does not exist.{did_you_mean(str(path), neighbours)}")
+
+
+def read_text(path: str | os.PathLike[str], what: str) -> str:
+    """A user's text file in any common encoding, with plain newlines. `what` names it in errors."""
+    path = Path(path).expanduser()
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except FileNotFoundError:
+        raise missing_file(path, what) from None
+    except OSError as error:
+        raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise UsageError(f"The {what} {path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Is it the right file?")
+    text = _decode(data).rstrip("\0\x1a")
+    if "\0" in text:
+        raise UsageError(f"The {what} {path} is not a text file. Save it as plain text.")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding, errors="replace")
+    # Mostly-ASCII UTF-16 without a mark has a zero in every other byte.
+    even, odd = data[0::2].count(0), data[1::2].count(0)
+    if max(even, odd) > len(data) // 4 >= 8 * min(even, odd):
+        return data.decode("utf-16-le" if odd > even else "utf-16-be", errors="replace")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is wholly on disk."""
+    if _is_stream(path):
+        with path.open("ab") as stream:
+            yield stream
+        return
+    path = path.resolve()  # Write through a symbolic link, not over it.
+    partial = _partial_name(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def check_writable(path: Path, option: str) -> None:
+    """Refuse an output file before any work starts. Makes missing folders, and leaves the file itself alone."""
+    if path.is_dir():
+        raise UsageError(f"{option} {path} is a folder. Give the name of a file.")
+    if _is_stream(path):
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        probe = _partial_name(path.resolve())
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        reason = "a part of that path is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(f"Cannot write {option} {path}: {reason}. Choose another place.") from None
+    if path.exists() and not os.access(path, os.W_OK):
+        raise UsageError(f"Cannot write {option} {path}: it is read-only. Choose another place.")
+
+
+def _is_stream(path: Path) -> bool:
+    """/dev/null, /dev/stdout and pipes are written to, never replaced."""
+    return path.as_posix() in ("/dev/stdout", "/dev/stderr") or (path.exists() and not path.is_file())
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")

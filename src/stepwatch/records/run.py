@@ -1,0 +1,147 @@
+"""A run's folder: a manifest, append-only logs of raw records, and a summary."""
+
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from stepwatch.records.errors import UsageError
+from stepwatch.records.files import check_writable, write_atomically
+
+FORMAT_VERSION = 1
+RUNS_HOME = Path(".stepwatch")
+MANIFEST = "run.json"
+SUMMARY = "summary.json"
+
+Record = TypeVar("Record")
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format_version: int
+    command: str
+    started: str
+    """ISO 8601, in UTC."""
+    arguments: list[str] | None = None
+    """The command line after `stepwatch`; None for a run started from Python."""
+    request: dict[str, Any] = {}
+    """What was asked for, in the command's own terms; `--resume` compares it."""
+
+
+class Run:
+    """One folder. Every file in it is either replaced atomically or appended to a line at a time."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+
+    @classmethod
+    def create(
+        cls, command: str, out: Path | None = None, *, arguments: list[str] | None = None, request: object = None
+    ) -> Self:
+        """Start a run in `out`, or in a new folder under .stepwatch. An earlier run is never overwritten."""
+        if out is None:
+            out = _new_folder(command)
+        elif (out / MANIFEST).exists():
+            raise UsageError(f"{out} already holds a run. Choose another --out, or delete that folder.")
+        elif (out / SUMMARY).exists():
+            raise UsageError(f"{out} already holds a {SUMMARY}, which the run would overwrite. Choose another --out.")
+        check_writable(out / MANIFEST, "--out")
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            command=command,
+            started=datetime.now(UTC).isoformat(timespec="milliseconds"),
+            arguments=arguments,
+            request=as_stored(request or {}),
+        )
+        write_atomically(out / MANIFEST, to_json(manifest))
+        # Absolute, because the user's code may change the working directory.
+        return cls(out.absolute(), manifest)
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        try:
+            fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+            check_version(fields.get("format_version"), FORMAT_VERSION, path)
+            return cls(folder.absolute(), msgspec.convert(fields, Manifest))
+        except OSError:
+            raise UsageError(f"{folder} is not a Stepwatch run: it has no readable {MANIFEST}.") from None
+        except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+            raise UsageError(f"{path} is damaged: {error}.") from None
+
+    @classmethod
+    def saved(cls, home: Path = RUNS_HOME) -> list[Self]:
+        """The readable runs under `home`, the latest first."""
+        runs = []
+        for manifest in home.glob(f"*/{MANIFEST}"):
+            try:
+                runs.append(cls.open(manifest.parent))
+            except UsageError:
+                continue
+        return sorted(runs, key=lambda run: run.manifest.started, reverse=True)
+
+    def append(self, name: str, *records: object) -> None:
+        """Add lines to a log. Only one process may write to each."""
+        with (self.folder / name).open("a+b") as file:
+            if file.tell():  # A kill can leave half a line, which must not swallow the next.
+                file.seek(-1, 2)
+                if file.read(1) != b"\n":
+                    file.write(b"\n")
+            file.write(msgspec.json.Encoder().encode_lines(records))
+
+    def read(self, name: str, kind: type[Record]) -> Iterator[Record]:
+        """A log's records, less any line that a kill cut short."""
+        path = self.folder / name
+        if not path.exists():
+            return
+        decoder = msgspec.json.Decoder(kind)
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    yield decoder.decode(line)
+                except msgspec.ValidationError as error:
+                    raise UsageError(f"{path} is damaged at line {number}: {error}.") from None
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    continue
+
+    def write_summary(self, summary: object, also_to: Path | None = None) -> None:
+        content = to_json(summary)
+        write_atomically(self.folder / SUMMARY, content)
+        if also_to is not None:
+            write_atomically(also_to, content)
+
+
+def check_version(found: object, newest: int, path: object) -> None:
+    if type(found) is not int or found < 1:
+        raise UsageError(f"{path} has no valid format_version, so it is damaged or not from Stepwatch.")
+    if found > newest:
+        raise UsageError(f"{path} has format version {found}, and this Stepwatch reads up to {newest}. Upgrade it.")
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+
+
+def as_stored(value: object) -> Any:
+    """`value` as it reads back from JSON, so that it can be compared with a stored one."""
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=repr))
+
+
+def _new_folder(command: str) -> Path:
+    ignore_all = RUNS_HOME / ".gitignore"
+    check_writable(ignore_all, "the run folder (set it with --out)")
+    if not ignore_all.exists():
+        write_atomically(ignore_all, "*\n")
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}"
+    for attempt in count(1):
+        folder = RUNS_HOME / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir()
+            break
+        except FileExistsError:
+            continue
+    return folder

@@ -1,0 +1,115 @@
+"""A clock that moves only when told to, and an accelerator whose work finishes late."""
+
+from types import SimpleNamespace
+
+import torch
+
+from stepwatch.measure.device import Accelerator, Metal
+
+
+class Clock:
+    def __init__(self):
+        self.now = 100.0
+
+    def __call__(self):
+        return self.now
+
+    def advance(self, seconds):
+        self.now += seconds
+
+
+class FakeCuda:
+    """The part of torch.cuda that Device uses, with one queue that runs behind the host's clock."""
+
+    def __init__(self):
+        self.clock = Clock()
+        self.busy_until = 0.0
+        self.syncs = 0
+        self.allocated = self.peak = 0
+        self.memory_fraction = None
+        self.generator = torch.Generator()
+
+    def queue(self, seconds):
+        self.busy_until = max(self.busy_until, self.clock.now) + seconds
+
+    def allocate(self, byte_count):
+        self.allocated += byte_count
+        self.peak = max(self.peak, self.allocated)
+
+    def Event(self, enable_timing=False):
+        assert enable_timing
+        return FakeEvent(self)
+
+    def synchronize(self, device):
+        self.syncs += 1
+        self.clock.now = max(self.clock.now, self.busy_until)
+
+    def current_stream(self, device):
+        return "stream"
+
+    def set_device(self, device):
+        pass
+
+    def get_device_name(self, device):
+        return "Fake Card"
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(total_memory=2**34)
+
+    def is_bf16_supported(self, including_emulation=True):
+        return True
+
+    def memory_allocated(self, device):
+        return self.allocated
+
+    def max_memory_allocated(self, device):
+        return self.peak
+
+    def set_per_process_memory_fraction(self, fraction, device):
+        self.memory_fraction = fraction
+
+    def get_rng_state(self, device):
+        return self.generator.get_state()
+
+    def set_rng_state(self, state, device):
+        self.generator.set_state(state)
+
+
+class FakeMps(FakeCuda):
+    def synchronize(self):
+        super().synchronize(None)
+
+    def recommended_max_memory(self):
+        return 2**34
+
+    def current_allocated_memory(self):
+        return self.allocated
+
+    def driver_allocated_memory(self):
+        return self.peak
+
+    def set_per_process_memory_fraction(self, fraction):
+        self.memory_fraction = fraction
+
+
+class FakeEvent:
+    def __init__(self, api):
+        self.api = api
+        self.reached = None
+
+    def record(self, stream=None):
+        self.reached = max(self.api.busy_until, self.api.clock.now)
+
+    def query(self):
+        return self.reached is None or self.reached <= self.api.clock.now
+
+    def elapsed_time(self, end):
+        if not (self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return (end.reached - self.reached) * 1000
+
+
+def fake_accelerator(metal=False):
+    """A Device that keeps its tensors on the CPU, and the fake behind it: `api.queue(seconds)` gives it work."""
+    api = FakeMps() if metal else FakeCuda()
+    return (Metal if metal else Accelerator)(torch.device("cpu"), api, api.clock), api
