@@ -1,0 +1,88 @@
+"""Runs a model once under observation, and returns what that cost."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from stepwatch.measure.flops.keeper import Keeper
+from stepwatch.measure.flops.ledger import Ledger
+from stepwatch.measure.flops.watcher import Watcher
+from stepwatch.records.errors import UsageError
+from stepwatch.records.flops import FlopCount
+
+
+def count_flops(model: nn.Module, /, *inputs: object, backward: bool = False, **keyword_inputs: object) -> FlopCount:
+    """Count the FLOPs of `model(*inputs, **keyword_inputs)` and, if asked, of a backward pass from all its outputs.
+
+    Matrix products and convolutions count, at two FLOPs per multiply-accumulate. The model runs once, in the mode
+    that it is in; it, the inputs and the random state are left as they were.
+    """
+
+    def call() -> object:
+        args, kwargs = tree_map_only(Tensor, _stand_in, (inputs, keyword_inputs))
+        return model(*args, **kwargs)
+
+    return count_call(model, call, backward=backward)
+
+
+def count_call(model: nn.Module, call: Callable[[], object], *, backward: bool) -> FlopCount:
+    """Count whatever `call()` runs and, if asked, a backward pass from the tensors that it returns.
+
+    Modules are named relative to `model`, whose state is restored. Work outside it appears only in the totals.
+    """
+    with torch.inference_mode(False), torch.set_grad_enabled(backward), Keeper(model) as keeper, _in_plain_sight():
+        ledger = Ledger(model)
+        with Watcher(ledger, keeper):
+            output = call()
+            if backward:
+                ledger.start_backward()
+                _backpropagate(output)
+    return ledger.result()
+
+
+@contextmanager
+def _in_plain_sight() -> Iterator[None]:
+    """Keep the work in ordinary operators, called from their own modules, on this thread."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        # Left to itself, the compiler meets our dispatch mode and marks the model's code as never to be compiled.
+        with torch.compiler.set_stance("force_eager"), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """A copy that the model may overwrite, and where backward stops short of the caller's graph."""
+    copy = tensor.detach().clone()
+    return copy.requires_grad_().clone() if tensor.requires_grad else copy
+
+
+def _backpropagate(output: object) -> None:
+    tensors = list(_tensors_in(output))
+    if not tensors:
+        raise UsageError(
+            f"Cannot count backward: found no tensor in the result, a {type(output).__name__}."
+            " Return a tensor, or a tuple, list, dict or dataclass of tensors."
+        )
+    roots = [tensor for tensor in tensors if tensor.requires_grad]
+    if roots:
+        # Not autograd.grad, which reentrant checkpointing refuses. The keeper puts the old gradients back.
+        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+
+
+def _tensors_in(nest: object) -> Iterator[Tensor]:
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, Mapping):
+        yield from _tensors_in(list(nest.values()))
+    elif isinstance(nest, list | tuple):
+        for item in nest:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(nest):
+        yield from _tensors_in([getattr(nest, field.name, None) for field in dataclasses.fields(nest)])

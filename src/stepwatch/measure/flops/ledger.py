@@ -1,0 +1,117 @@
+"""Decides which module a cost belongs to, and adds the costs up.
+
+Modules are found on the Python stack. Hooks would miss direct calls of `forward`, cannot be put on TorchScript,
+and change which path some of torch's own layers take.
+"""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch import nn
+
+from stepwatch.measure.flops.formulas import Cost
+from stepwatch.records.flops import FlopCount, ModuleFlops
+
+
+class Ledger:
+    """The running count of one forward pass and, after `start_backward`, of its backward pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = named_modules(model)
+        self._names = {id(module): name for name, module in self._modules.items()}
+        self._node_owners: dict[int, str] = {}  # by the autograd node's sequence number
+        self._forward: Counter[str] = Counter()
+        self._backward: Counter[str] | None = None
+        self._activations = 0
+        self._uncounted: Counter[str] = Counter()
+
+    def start_backward(self) -> None:
+        self._backward = Counter()
+
+    def add(self, operator: str, cost: Cost | None) -> None:
+        """Bill the operator that is running now, or list it as uncounted when its cost is unknown."""
+        node = torch._C._current_autograd_node()
+        repeated = node is not None and self._recomputing()
+        if node is None or repeated:
+            owner = self._running_module()
+            # Autograd made this operator's node, if it has one, just before running it.
+            self._node_owners.setdefault(torch.autograd._get_sequence_nr() - 1, owner)
+        else:
+            owner = self._node_owners.get(node._sequence_nr(), "")
+        if repeated:
+            return
+        if cost is None:
+            self._uncounted[operator] += 1
+            return
+        flops = self._forward if self._backward is None else self._backward
+        for name in _lineage(owner):
+            flops[name] += 2 * cost.macs
+        if node is None:
+            self._activations += cost.activations
+
+    def result(self) -> FlopCount:
+        backward = self._backward
+        rows = [
+            module_row(name, module, self._forward[name], None if backward is None else backward[name])
+            for name, module in self._modules.items()
+        ]
+        whole = rows[0]
+        return FlopCount(
+            whole.forward, whole.backward, self._activations, whole.parameters, rows, dict(self._uncounted)
+        )
+
+    def _running_module(self) -> str:
+        for frame in _frames():
+            if frame.f_code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in self._names:
+                return self._names[id(frame.f_locals["self"])]
+        return ""
+
+    def _recomputing(self) -> bool:
+        """Whether the backward pass that is under way is repeating a part of forward."""
+        # Our own backward pass builds no graph, so whoever turns gradients on inside it is replaying forward.
+        if self._backward is not None and torch.is_grad_enabled():
+            return True
+        for frame in _frames():
+            if frame.f_code.co_name == "_engine_run_backward":
+                return False
+            if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+                return True
+        return False
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that get a row, under the names that they would have without torch.compile."""
+    found: dict[str, nn.Module] = {}
+    scripted: set[str] = set()
+    for path, module in model.named_modules():
+        name = ".".join(part for part in path.split(".") if part != "_orig_mod")
+        # Calls inside TorchScript cannot be seen, and a row of zeros would be wrong.
+        if scripted.isdisjoint(_lineage(name)):
+            found[name] = module
+            if isinstance(module, torch.jit.ScriptModule):
+                scripted.add(name)
+    return found
+
+
+def module_row(name: str, module: nn.Module, forward: int, backward: int | None) -> ModuleFlops:
+    kind = module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
+    return ModuleFlops(name, str(kind), sum(p.numel() for p in module.parameters()), forward, backward)
+
+
+def _lineage(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ""
+
+
+def _frames() -> Iterator[FrameType]:
+    """The callers' frames, innermost first, as far out as the start of the count."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != "stepwatch.measure.flops.count":
+        caller = frame.f_back
+        yield frame
+        frame = caller

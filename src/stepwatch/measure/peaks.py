@@ -1,0 +1,118 @@
+"""The best rate that a device can reach on dense matrix products: from its datasheet, or by trying."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from stepwatch.records.flops import Peak
+
+Arithmetic = Literal["float32", "tf32", "float16", "bfloat16"]
+_COLUMNS = ("float32", "tf32", "float16", "bfloat16")
+
+# TFLOP/s by the whole name that the driver reports, because a suffix (PCIe, NVL, Laptop, MIG) changes the figure.
+# Rates are dense, half of the "with sparsity" headline, and accumulate in float32 as torch does: on GeForce cards
+# that halves the float16 rate. None is arithmetic that the card has no units for.
+_TERAFLOPS: dict[tuple[str, ...], tuple[float | None, ...]] = {
+    ("Tesla V100-SXM2-16GB", "Tesla V100-SXM2-32GB"): (15.7, None, 125, None),
+    ("Tesla V100-PCIE-16GB", "Tesla V100-PCIE-32GB"): (14, None, 112, None),
+    ("Tesla T4",): (8.1, None, 65, None),
+    ("A100-SXM4-40GB", "A100-SXM4-80GB", "A100-PCIE-40GB", "A100 80GB PCIe"): (19.5, 156, 312, 312),
+    ("A10",): (31.2, 62.5, 125, 125),
+    ("A30",): (10.3, 82, 165, 165),
+    ("A40",): (37.4, 74.8, 149.7, 149.7),
+    ("RTX A6000",): (38.7, 77.4, 154.8, 154.8),
+    ("L4",): (30.3, 60, 121, 121),
+    ("L40",): (90.5, 90.5, 181, 181),
+    ("L40S",): (91.6, 183, 362, 362),
+    ("H100 80GB HBM3", "H200"): (67, 494.5, 989.5, 989.5),
+    ("H100 PCIe",): (51, 378, 756, 756),
+    ("H100 NVL", "H200 NVL"): (60, 417.5, 835.5, 835.5),
+    ("B200",): (75, 1125, 2250, 2250),
+    ("GeForce RTX 3090",): (35.6, 35.6, 71, 71),
+    ("GeForce RTX 4090",): (82.6, 82.6, 165.2, 165.2),
+    ("GeForce RTX 5090",): (104.8, 104.8, 209.5, 209.5),
+    ("AMD Instinct MI300X",): (163.4, 653.7, 1307.4, 1307.4),
+}
+
+_BUDGET_SEC = 0.3
+_SIZES = (64, 128, 256, 512, 1024, 2048, 4096, 8192)
+
+
+def datasheet_peak(device_name: str, arithmetic: Arithmetic) -> Peak | None:
+    """The maker's dense peak for a card, by the name that its driver reports. None unless the name is known."""
+    wanted = " ".join(device_name.lower().split()).removeprefix("nvidia ")
+    for names, rates in _TERAFLOPS.items():
+        if wanted in map(str.lower, names):
+            rate = dict(zip(_COLUMNS, rates, strict=True)).get(arithmetic)
+            return None if rate is None else Peak(rate * 1e12, "datasheet")
+    return None
+
+
+def measured_peak(device: torch.device, dtype: torch.dtype, synchronize: Callable[[], None]) -> Peak:
+    """The best rate of square matrix products seen in about 0.3 s, under the current thread and TF32 settings."""
+    paths = [_blas]
+    if device.type == "cpu" and _onednn_takes(dtype):
+        paths.append(_onednn)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        rates = [_best_rate(path, device, dtype, synchronize, _BUDGET_SEC / len(paths)) for path in paths]
+    return Peak(max(rates), "measured")
+
+
+def _blas(left: Tensor, right: Tensor) -> Callable[[], object]:
+    return partial(torch.mm, left, right.T, out=torch.empty_like(left))
+
+
+def _onednn(left: Tensor, right: Tensor) -> Callable[[], object]:
+    """Convolutions run through oneDNN, which on some processors is much faster than the BLAS library."""
+    return partial(torch.ops.aten.mkldnn_linear, left.to_mkldnn(), right.to_mkldnn())
+
+
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    try:
+        tiny = torch.ones(8, 8, dtype=dtype, device="cpu")
+        _onednn(tiny, tiny)()
+    except RuntimeError:  # not in this build, or not for this type on this processor
+        return False
+    return True
+
+
+def _best_rate(
+    path: Callable[[Tensor, Tensor], Callable[[], object]],
+    device: torch.device,
+    dtype: torch.dtype,
+    synchronize: Callable[[], None],
+    budget_sec: float,
+) -> float:
+    """Doubles the size while the time allows, then repeats the fastest size for the time that is left."""
+
+    def prepare(size: int) -> Callable[[], object]:
+        # A private generator spares the global one. Constants would flatter a chip that is limited by power.
+        row = torch.randn(2, size, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
+        matrix = torch.outer(row[0], row[1])
+        return path(matrix, matrix.clone())
+
+    def seconds(product: Callable[[], object]) -> float:
+        synchronize()
+        start = time.perf_counter()
+        product()
+        synchronize()
+        return time.perf_counter() - start
+
+    seconds(prepare(_SIZES[0]))  # the first product loads the library
+    deadline = time.perf_counter() + budget_sec
+    best, best_size = 0.0, _SIZES[0]
+    for size in _SIZES:
+        product = prepare(size)
+        took = min(seconds(product), seconds(product))
+        best, best_size = max((best, best_size), (2 * size**3 / took, size))
+        # The next size takes eight times as long, runs twice, and may fall out of the cache.
+        if time.perf_counter() + 24 * took > deadline:
+            break
+    product = prepare(best_size)
+    while time.perf_counter() < deadline:
+        best = max(best, 2 * best_size**3 / seconds(product))
+    return best
