@@ -58,8 +58,10 @@ class Watcher(TorchDispatchMode):
 
 
 def _is_composite(func: Any) -> bool:
-    # Operators of the prim namespace belong to TorchScript, and the dispatcher does not know them.
-    return func.namespace != "prim" and func.has_kernel_for_dispatch_key(_COMPOSITE)
+    # Ask the dispatcher, which does not know TorchScript's own operators. The operator's method of this name also
+    # reports Python decompositions, and calling a C++ kernel that is not there crashes the process.
+    name = func.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
 
 
 def _is_vector_product_gradient(arguments: Arguments) -> bool:
