@@ -59,6 +59,8 @@ class Settings:
         compilers = [name for name in _COMPILERS if getattr(self, name)]
         if len(compilers) > 1:
             raise UsageError(f"{' and '.join(compilers)} exclude each other. Choose one.")
+        if self.torchscript and self.grad_checkpointing:
+            raise UsageError("TorchScript cannot recompute activations. Drop torchscript or grad_checkpointing.")
         if self.torchcompile_mode and not self.torchcompile:
             raise UsageError("torchcompile_mode has no effect without torchcompile. Add --torchcompile.")
 

@@ -1,1 +1,36 @@
-"""A name becomes a Workload."""
+"""A name becomes a Workload. Each kind has a module with `expand(name, options)` and `build(order)`."""
+
+from importlib import import_module
+from typing import Any
+
+from stepwatch.records.errors import UsageError
+from stepwatch.records.options import flag_name
+from stepwatch.records.workloads import WorkloadName, WorkloadOptions
+from stepwatch.workloads.order import Built, Order
+
+_MODULES = {"timm": "timm_models", "torchvision": "torchvision_models", "hf": "hf", "demo": "demos", "user": "user"}
+
+
+def expand(name: WorkloadName, options: WorkloadOptions) -> list[WorkloadName]:
+    """The workloads that a name or wildcard stands for, in their own letter case. Refuses one that is not there."""
+    return _source(name).expand(name, options)
+
+
+def default_batch_size(name: WorkloadName, options: WorkloadOptions, on_accelerator: bool) -> int | None:
+    """None for a workload whose batch size is not ours to set."""
+    return _source(name).default_batch_size(name, options, on_accelerator)
+
+
+def build(order: Order, *, strict: bool = True) -> Built:
+    """With `strict`, an option that this workload does not read is refused; otherwise it is noted."""
+    built: Built = _source(order.name).build(order)
+    unread = ", ".join(map(flag_name, sorted(order.options.given() - built.options_read)))
+    if unread and strict:
+        raise UsageError(f"{unread} would have no effect on {order.name}. Leave it out.")
+    if unread:
+        built.notes.append(f"{unread} has no effect on this workload.")
+    return built
+
+
+def _source(name: WorkloadName) -> Any:
+    return import_module(f"{__name__}.{_MODULES[name.kind]}")

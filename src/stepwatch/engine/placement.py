@@ -1,0 +1,63 @@
+"""Putting a model and its batches on the device, in the precision and layout that the settings ask for."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepwatch.measure.device import ACCELERATORS, Device, find_device
+from stepwatch.measure.nests import map_tensors
+from stepwatch.records.settings import Settings
+
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_NO_AUTOCAST = nullcontext()
+
+
+def device_for(model: nn.Module, settings: Settings) -> Device:
+    """The device asked for; else the accelerator that the model is on already; else the best one present."""
+    if settings.device is not None:
+        return find_device(settings.device)
+    return find_device(next((p.device for p in model.parameters() if p.device.type in ACCELERATORS), None))
+
+
+class Placement:
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.device = device
+        self.arithmetic: torch.dtype = getattr(torch, settings.precision.removeprefix("amp_"))
+        """The type that matrix products run in."""
+        self._mixed = settings.precision.startswith("amp_")
+        self._cast = None if self._mixed or settings.precision == "float32" else self.arithmetic
+        self._channels_last = settings.channels_last
+        # Copies to MPS may outlive their source, and copies to the host would be read too early.
+        self._non_blocking = device.type in ("cuda", "xpu")
+
+    def module(self, module: nn.Module) -> None:
+        module.to(self.device)
+        if self._cast is not None or self._channels_last:
+            # Not `to`: it discards the imaginary part of complex buffers, and refuses channels-last for 3-D kernels.
+            module._apply(self._convert)
+
+    def batch(self, batch: Any) -> Any:
+        return map_tensors(self._move, batch, self._move_object)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.arithmetic) if self._mixed else _NO_AUTOCAST
+
+    def _move(self, tensor: Tensor) -> Tensor:
+        if tensor.device != self.device:
+            tensor = tensor.to(self.device, non_blocking=self._non_blocking)
+        return self._convert(tensor) if self._cast is not None or self._channels_last else tensor
+
+    def _move_object(self, value: Any) -> Any:
+        """Batches of other libraries, such as graphs and packed sequences, move themselves."""
+        if isinstance(value, nn.utils.rnn.PackedSequence):
+            return value.to(self.device)._replace(data=self._move(value.data))
+        return value.to(self.device) if callable(getattr(value, "to", None)) else value
+
+    def _convert(self, tensor: Tensor) -> Tensor:
+        if self._cast is not None and tensor.is_floating_point():
+            tensor = tensor.to(self._cast)
+        if self._channels_last and tensor.ndim in _LAYOUTS and tensor.layout == torch.strided:
+            tensor = tensor.to(memory_format=_LAYOUTS[tensor.ndim])
+        return tensor
