@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import median
 
 TOLERANCE = 0.03
@@ -28,7 +29,7 @@ def drift(step_seconds: Sequence[float]) -> float | None:
     levels = [median(step_seconds[start * quarter : (start + 1) * quarter]) for start in range(4)]
     if min(levels) <= 0:
         return None
-    moves = [later / earlier - 1 for earlier, later in zip(levels, levels[1:], strict=False)]
+    moves = [later / earlier - 1 for earlier, later in pairwise(levels)]
     one_way = all(move > 0.02 for move in moves) or all(move < -0.02 for move in moves)
     change, noise = _change(step_seconds)
     return levels[-1] / levels[0] - 1 if one_way and abs(change) > max(0.1, 4 * noise) else None

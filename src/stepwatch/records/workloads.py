@@ -47,7 +47,7 @@ class WorkloadOptions:
 
     pretrained: bool = option(False, "Download and load trained weights. By default they are random.")
     model_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    input_size: tuple[int, ...] | None = option(None, "One sample's shape, such as 3 224 224.", consume_multiple=True)
+    input_size: tuple[int, ...] | None = option(None, "One sample's shape, such as 3 224 224.")
     img_size: int | None = option(None, "Image height and width. By default, the model's test size.")
     use_train_size: bool = option(False, "Use a timm model's train size, not its test size.")
     seq_len: int | None = option(None, "Tokens in each sample of a text model.")
@@ -60,7 +60,7 @@ class WorkloadOptions:
     reparam: bool = option(False, "Fold a timm model's branches together, as for deployment.")
     opt: str | None = option(None, "Any timm optimizer. By default sgd (Nesterov); adamw for text and demos.")
     opt_eps: float | None = option(None, "The optimizer's epsilon.")
-    opt_betas: tuple[float, ...] | None = option(None, "The optimizer's betas.", consume_multiple=True)
+    opt_betas: tuple[float, ...] | None = option(None, "The optimizer's betas.")
     momentum: float | None = option(None, "The optimizer's momentum; 0.9 by default.")
     weight_decay: float | None = option(None, "1e-4 by default; not applied to biases and norms.")
     smoothing: float | None = option(None, "A classifier's label smoothing; 0.1 by default.")
