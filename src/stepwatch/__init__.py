@@ -11,6 +11,7 @@ _HOMES = {
     "BenchSummary": "experiments.bench",
     "Count": "measure.counting",
     "FlopCount": "records.flops",
+    "Meter": "measure.meter",
     "Settings": "records.settings",
     "UsageError": "records.errors",
     "Workload": "engine.workload",
@@ -22,6 +23,7 @@ __all__ = [
     "BenchSummary",
     "Count",
     "FlopCount",
+    "Meter",
     "Settings",
     "UsageError",
     "Workload",
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from stepwatch.experiments.bench import BenchSummary, bench
     from stepwatch.measure.counting import Count
     from stepwatch.measure.flops import count_flops
+    from stepwatch.measure.meter import Meter
     from stepwatch.records.bench import BenchResult
     from stepwatch.records.errors import UsageError
     from stepwatch.records.flops import FlopCount

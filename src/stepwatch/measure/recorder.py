@@ -1,6 +1,7 @@
 """Step boundaries and phases, noted without waiting for the device and read back later."""
 
 from collections import deque
+from operator import sub
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -8,11 +9,16 @@ from torch import Tensor
 from stepwatch.measure.counting import Count
 from stepwatch.measure.device import Device
 
+Lap = tuple[str, float, Any]
+"""The phase that ended, the host's time then, and the device's mark."""
+
+_NO_PHASES: dict[str, float] = {}
+
 
 class TimedStep(NamedTuple):
     seconds: float
     """From the end of the step before, on the device's timeline; so steps add up to the whole time."""
-    count: Count
+    count: Count  # type: ignore[assignment]
     phases: dict[str, float]
     """Seconds by phase on the device's timeline. What no lap claimed is left out."""
     host_phases: dict[str, float]
@@ -20,42 +26,118 @@ class TimedStep(NamedTuple):
     host_seconds: float
 
 
+class Columns(NamedTuple):
+    """Finished steps with a list for each field, which costs a fraction of an object for each step."""
+
+    seconds: list[float]
+    counts: list[Count]
+    phases: list[dict[str, float]]
+    host_phases: list[dict[str, float]]
+    times: list[float]
+    """On the host's clock: when the first step began, and then when each ended."""
+    laps: list[list[Lap]]
+
+
 class Recorder:
-    """Holds marks only until `drain` takes them, so its memory is bounded by how often that is called."""
+    """Holds marks only until they are taken, so its memory is bounded by how often that happens.
+
+    One thread may record while another takes.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._clock, self._mark = device.clock, device.mark
-        self._laps: list[tuple[str, float, Any]] = []
-        self._steps: deque[tuple[list[tuple[str, float, Any]], float, Any, Count]] = deque()
-        self._previous = (self._clock(), self._mark())
+        self.laps: list[Lap] = []
+        """Of the step in progress."""
+        self._clock, self._mark, self._asynchronous = device.clock, device.mark, device.asynchronous
+        self._steps: deque[tuple[list[Lap], float, Any, Count]] = deque()
+        self._previous = self.now()
+
+    def now(self) -> tuple[float, Any]:
+        time = self._clock()
+        return time, self._mark() if self._asynchronous else time
 
     def lap(self, phase: str) -> None:
         """The time since the last lap, or since the last step ended, belongs to `phase`."""
-        self._laps.append((phase, self._clock(), self._mark()))
+        time = self._clock()
+        self.laps.append((phase, time, self._mark() if self._asynchronous else time))
 
-    def end_step(self, count: Count) -> None:
-        if count.tokens is not None and isinstance(count.tokens, Tensor):
-            count = count._replace(tokens=self.device.fetch(count.tokens))
-        self._steps.append((self._laps, self._clock(), self._mark(), count))
-        self._laps = []
+    def end_step(self, count: Count) -> float:
+        """Returns the host's time."""
+        if count[1] is not None:
+            count = self._fetched(count)
+        time = self._clock()
+        self._steps.append((self.laps, time, self._mark() if self._asynchronous else time, count))
+        self.laps = []
+        return time
+
+    def end_step_at(self, lap_count: int, count: Count) -> float:
+        """End a step in hindsight, with the first `lap_count` laps. `count` must hold no unfetched tensor."""
+        laps, self.laps = self.laps[:lap_count], self.laps[lap_count:]
+        _, time, mark = laps[-1]
+        self._steps.append((laps, time, mark, count))
+        return time
+
+    def is_idle(self) -> bool:
+        """Whether the device has finished every step that has ended."""
+        return not self._steps or self.device.is_done(self._steps[-1][2])
 
     def drain(self) -> list[TimedStep]:
         """The steps that the device has finished. Never waits: synchronize first to get them all."""
-        device, finished = self.device, []
-        while self._steps and device.is_done(self._steps[0][2]):
-            laps, end_time, end_mark, count = self._steps.popleft()
-            start_time, start_mark = time, mark = self._previous
-            phases: dict[str, float] = {}
-            host_phases: dict[str, float] = {} if device.asynchronous else phases
-            for phase, lap_time, lap_mark in laps:
-                host_phases[phase] = host_phases.get(phase, 0.0) + lap_time - time
-                if device.asynchronous:
-                    phases[phase] = phases.get(phase, 0.0) + device.seconds_between(mark, lap_mark)
-                time, mark = lap_time, lap_mark
-            if count.tokens is not None and isinstance(count.tokens, Tensor):
-                count = count._replace(tokens=int(count.tokens))
-            seconds = device.seconds_between(start_mark, end_mark)
-            finished.append(TimedStep(seconds, count, phases, host_phases, end_time - start_time))
-            self._previous = (end_time, end_mark)
-        return finished
+        seconds, counts, phases, host_phases, times, _ = self.take()
+        host_seconds = map(sub, times[1:], times)
+        return list(map(TimedStep, seconds, counts, map(dict, phases), map(dict, host_phases), host_seconds))
+
+    def take(self) -> Columns:
+        """As `drain`, in columns. The dictionaries may be shared, and must not be changed."""
+        steps, device = self._steps, self.device
+        if self._asynchronous:
+            finished = []
+            while steps and device.is_done(steps[0][2]):
+                finished.append(steps.popleft())
+        else:
+            finished = [steps.popleft() for _ in range(len(steps))]
+        if not finished:
+            return Columns([], [], [], [], [self._previous[0]], [])
+        laps, times, marks, counts = map(list, zip(*finished, strict=True))
+        times.insert(0, self._previous[0])
+        marks.insert(0, self._previous[1])
+        self._previous = (times[-1], marks[-1])
+
+        phases = host_phases = list(map(_host_phases, laps, times)) if any(laps) else [_NO_PHASES] * len(laps)
+        if self._asynchronous:
+            seconds = list(map(device.seconds_between, marks, marks[1:]))
+            phases = list(map(self._device_phases, laps, marks))
+        else:
+            seconds = list(map(sub, times[1:], times))
+        counts = [count if count[1] is None or type(count[1]) is int else _read(count) for count in counts]
+        return Columns(seconds, counts, phases, host_phases, times, laps)
+
+    def since_last_step(self, mark: Any) -> tuple[float, dict[str, float]]:
+        """The seconds and phases up to `mark`. It must be done, and every step must have been taken."""
+        start = self._previous[1]
+        return self.device.seconds_between(start, mark), self._device_phases(self.laps, start)
+
+    def _device_phases(self, laps: list[Lap], previous: Any) -> dict[str, float]:
+        phases: dict[str, float] = {}
+        for phase, _, mark in laps:
+            phases[phase] = phases.get(phase, 0.0) + self.device.seconds_between(previous, mark)
+            previous = mark
+        return phases
+
+    def _fetched(self, count: Count) -> Count:
+        tokens = count.tokens
+        if type(tokens) is int or not isinstance(tokens, Tensor):
+            return count
+        return count._replace(tokens=self.device.fetch(tokens))
+
+
+def _host_phases(laps: list[Lap], previous: float) -> dict[str, float]:
+    phases: dict[str, float] = {}
+    for phase, time, _ in laps:
+        phases[phase] = phases[phase] + time - previous if phase in phases else time - previous
+        previous = time
+    return phases
+
+
+def _read(count: Count) -> Count:
+    return count._replace(tokens=int(count.tokens or 0))

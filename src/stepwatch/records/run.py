@@ -131,11 +131,17 @@ def as_stored(value: object) -> Any:
     return msgspec.json.decode(msgspec.json.encode(value, enc_hook=repr))
 
 
-def _new_folder(command: str) -> Path:
+def runs_home() -> Path:
+    """The default place for runs, which git is told to ignore."""
     ignore_all = RUNS_HOME / ".gitignore"
     check_writable(ignore_all, "the run folder (set it with --out)")
     if not ignore_all.exists():
         write_atomically(ignore_all, "*\n")
+    return RUNS_HOME
+
+
+def _new_folder(command: str) -> Path:
+    runs_home()
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}"
     for attempt in count(1):
         folder = RUNS_HOME / (stem if attempt == 1 else f"{stem}-{attempt}")

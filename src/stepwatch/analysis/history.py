@@ -1,0 +1,168 @@
+"""A metered run's logs, loaded for analysis."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.analysis.rates import Work, is_measured
+from stepwatch.records.run import Run
+from stepwatch.records.steplog import (
+    GRADIENT_WAIT,
+    PHASES,
+    SINGLE_STEPS,
+    Block,
+    Compilation,
+    Facts,
+    LogReader,
+    Reading,
+    Start,
+    Tail,
+    logged_ranks,
+)
+
+Series = NDArray[np.float64]
+
+
+@dataclass
+class History:
+    """What the latest process of one rank logged."""
+
+    rank: int
+    start: Start
+    earlier: Work = field(default_factory=Work)
+    """What processes before this one did as the same rank."""
+    blocks: list[Block] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+    compilations: list[Compilation] = field(default_factory=list)
+    facts: Facts = field(default_factory=Facts)
+    tail: Tail | None = None
+    warmup: int = 0
+
+    @property
+    def closed(self) -> bool:
+        return self.tail is not None and self.tail.closed
+
+    @cached_property
+    def total(self) -> Work:
+        return Work.of(self.blocks)
+
+    @cached_property
+    def measured(self) -> list[Block]:
+        """The blocks that count towards rates."""
+        return [block for block in self.blocks if is_measured(block) and block.first >= self.warmup]
+
+    @cached_property
+    def work(self) -> Work:
+        return Work.of(self.measured)
+
+    @cached_property
+    def step_seconds(self) -> Series:
+        return step_seconds(self.measured)
+
+    @cached_property
+    def phases(self) -> dict[str, float]:
+        return phase_seconds(self.measured)
+
+    @cached_property
+    def evaluation_seconds(self) -> float:
+        """Between measured steps."""
+        return sum(block.evaluation_seconds for block in self.measured)
+
+    def activity_seconds(self, activity: str) -> float:
+        return sum(block.activities.get(activity, 0.0) for block in self.measured)
+
+    def starved_share(self, first: float = 0, last: float = float("inf")) -> float | None:
+        """The share of the time between two measured steps that the training thread waited for a core."""
+        known = [reading for reading in self.readings if reading.starved_seconds is not None]
+        before = [reading for reading in known if reading.step <= max(first, self.warmup)] or known[:1]
+        after = [reading for reading in known if reading.step >= min(last, self.total.steps)] or known[-1:]
+        if not known or after[0].seconds <= before[-1].seconds:
+            return None
+        starved = (after[0].starved_seconds or 0) - (before[-1].starved_seconds or 0)
+        return min(1.0, starved / (after[0].seconds - before[-1].seconds))
+
+
+def load_histories(run: Run) -> list[History]:
+    """One for each rank that has a log, in order."""
+    histories = [history for rank in logged_ranks(run.folder) if (history := _load(run, rank))]
+    if histories and (histories[0].start.resumed_from or histories[0].start.world_size > 1):
+        # A run that was resumed on fewer ranks leaves the others' logs behind.
+        histories = [history for history in histories if history.rank < histories[0].start.world_size]
+    warmup = max((_warmup(history) for history in histories), default=0)
+    for history in histories:
+        history.warmup = warmup
+    return histories
+
+
+def _load(run: Run, rank: int) -> History | None:
+    history = None
+    for record in LogReader(run.folder, rank).read():
+        if isinstance(record, Start):
+            history = History(rank, record, history.earlier.plus(history.blocks) if history else Work())
+        elif history is None:
+            continue
+        elif isinstance(record, Block):
+            if record.step_us:
+                history.blocks.append(record)
+                history.tail = None
+        elif isinstance(record, Reading):
+            history.readings.append(record)
+        elif isinstance(record, Compilation):
+            history.compilations.append(record)
+        elif isinstance(record, Facts):
+            history.facts = record
+        else:
+            history.tail = record
+    return history
+
+
+def _warmup(history: History) -> int:
+    """As asked; or else the first step, and those after it until two in a row take the usual time."""
+    if history.start.warmup is not None:
+        return history.start.warmup
+    seconds = step_seconds([block for block in history.blocks[: 4 * SINGLE_STEPS] if block.stage != "traced"])
+    limit = min(SINGLE_STEPS, (len(seconds) + 1) // 2)
+    if len(seconds) < 3:
+        return 1
+    later = seconds[limit:]
+    usual = float(np.median(later))
+    slow = seconds > usual + max(0.1 * usual, 3 * float(np.median(np.abs(later - usual))))
+    return next((step for step in range(1, limit) if not slow[step : step + 2].any()), limit)
+
+
+def step_seconds(blocks: list[Block]) -> Series:
+    return np.concatenate([np.array(block.step_us, dtype=np.float64) for block in blocks] or [np.empty(0)]) / 1e6
+
+
+def phase_seconds(blocks: list[Block], *, host: bool = False) -> dict[str, float]:
+    """The phases that were observed, and `other` for all the rest."""
+    totals: dict[str, float] = {}
+    for block in blocks:
+        for name, seconds in (block.host_phases if host else block.phases).items():
+            totals[name] = totals.get(name, 0.0) + seconds
+    return with_other(totals, sum(block.seconds for block in blocks))
+
+
+def with_other(laps: dict[str, float], whole: float) -> dict[str, float]:
+    phases = {name: laps[name] for name in PHASES[:-1] if name in laps}
+    if GRADIENT_WAIT in laps:
+        phases["backward"] = phases.get("backward", 0.0) + laps[GRADIENT_WAIT]
+    return {**phases, "other": max(0.0, whole - sum(phases.values()))}
+
+
+def phase_share(blocks: list[Block], *, host: bool = False) -> dict[str, float | None]:
+    phases = phase_seconds(blocks, host=host)
+    whole = sum(phases.values())
+    return {name: phases[name] / whole if name in phases and whole > 0 else None for name in PHASES}
+
+
+def windows(blocks: list[Block], count: int) -> list[list[Block]]:
+    """At most `count` stretches of consecutive blocks, with about as many steps in each."""
+    total, done = sum(len(block.step_us) for block in blocks), 0
+    parts: list[list[Block]] = [[] for _ in range(count)]
+    for block in blocks:
+        parts[(2 * done + len(block.step_us)) * count // (2 * total)].append(block)
+        done += len(block.step_us)
+    return [part for part in parts if part]

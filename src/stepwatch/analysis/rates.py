@@ -1,0 +1,83 @@
+"""Running rates of one rank, in bounded memory."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from stepwatch.records.steplog import Block, plus
+
+Span = Literal["run", "epoch", "recent"]
+RECENT_SECONDS = 5.0
+
+
+class Work(NamedTuple):
+    """What some steps got done, and in how long."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    samples: int | None = 0
+    tokens: int | None = 0
+    token_slots: int | None = 0
+
+    @classmethod
+    def of(cls, blocks: Iterable[Block]) -> "Work":
+        return cls().plus(blocks)
+
+    def plus(self, blocks: Iterable[Block]) -> "Work":
+        steps, seconds, samples, tokens, slots = self
+        for block in blocks:
+            steps, seconds = steps + len(block.step_us), seconds + block.seconds
+            samples, tokens = plus(samples, block.samples), plus(tokens, block.tokens)
+            slots = plus(slots, block.token_slots)
+        return Work(steps, seconds, samples, tokens, slots)
+
+    def per_sec(self, unit: str) -> float | None:
+        amount = getattr(self, unit)
+        return amount / self.seconds if amount is not None and self.steps and self.seconds > 0 else None
+
+
+class Rates:
+    def __init__(self) -> None:
+        self.total = Work()
+        """With warm-up."""
+        self.recent: deque[Block] = deque(maxlen=256)
+        self._run = self._epoch = Work()
+        self._epoch_number = 0
+
+    def add(self, block: Block) -> None:
+        self.total = self.total.plus([block])
+        self._run, self._epoch = self.work("run", [block]), self.work("epoch", [block])
+        self._epoch_number = block.epoch
+        if is_measured(block):
+            self.recent.append(block)
+            self.recent = deque(_latest(self.recent), maxlen=256)
+
+    def work(self, span: Span, newer: Sequence[Block] = (), epoch: int | None = None) -> Work:
+        """Over the span, with some blocks that have not been added yet. The epoch is the latest unless given."""
+        if span == "run":
+            return self._run.plus(filter(is_measured, newer))
+        if span == "recent":
+            return Work.of(_latest([*self.recent, *filter(is_measured, newer)]))
+        if epoch is None:
+            epoch = newer[-1].epoch if newer else self._epoch_number
+        before = self._epoch if epoch == self._epoch_number else Work()
+        return before.plus(block for block in newer if block.epoch == epoch and block.stage == "steady")
+
+
+def is_measured(block: Block) -> bool:
+    return block.stage in ("steady", "epoch_warmup")
+
+
+def sum_of_rates(rates: Iterable[float | None]) -> float | None:
+    rates = list(rates)
+    return None if not rates or None in rates else sum(rates)  # type: ignore[arg-type]
+
+
+def _latest(blocks: Sequence[Block]) -> list[Block]:
+    latest, seconds = [], 0.0
+    for block in reversed(blocks):
+        latest.append(block)
+        seconds += block.seconds
+        if seconds >= RECENT_SECONDS:
+            break
+    return latest[::-1]

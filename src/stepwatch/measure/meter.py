@@ -1,0 +1,262 @@
+"""`Meter`: throughput and a diagnosis for a loop of one's own.
+
+Inside Stepwatch, a loop that owns a run folder meters itself like this:
+
+    meter = Meter(warmup=None, out=run, device=device, start={"steps": 7, "samples": 448})
+    meter.new_epoch()                  # at the top of each epoch
+    meter.lap("data")                  # the meter is also what `Step` takes for its laps
+    meter.end_step(count)              # a ready Count: the cheapest way to step
+    with meter.pause(): ...            # evaluation
+    meter.rate("recent")               # for a progress bar; never waits for the device
+    meter.close()                      # on every rank; then, on one:
+    summary = msgspec.structs.replace(meter.summary(), validation=metrics)
+    run.write_summary(summary)
+    views.training.print_summary(summary, console)
+
+`out` may be a `Run`, which is then appended to, and whose summary file is left to its owner. `device` may be a
+`Device`. `warmup=None` finds the end of warm-up from the step times. `start` holds the totals at the checkpoint that
+is being resumed (samples and tokens of all ranks); `totals()` gives this rank's part since then, for the next one.
+No method starts a collective: each rank appends to its own log, and reads the others' logs when asked for a sum.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import torch
+
+from stepwatch.analysis.rates import Span, Work, sum_of_rates
+from stepwatch.measure.counting import Count, add_counts, count_batch
+from stepwatch.measure.device import Device, find_device
+from stepwatch.measure.logbook import Logbook, at_exit
+from stepwatch.measure.peaks import datasheet_peak
+from stepwatch.measure.peers import Peers, shared_run
+from stepwatch.measure.recorder import Recorder
+from stepwatch.measure.vitals import device_in_use, place_in_job
+from stepwatch.records.errors import UsageError, choose
+from stepwatch.records.options import check_number
+from stepwatch.records.run import Run
+from stepwatch.records.steplog import EVALUATION, PHASES, Start, Totals
+from stepwatch.records.training import TrainingSummary
+
+_PHASES = frozenset(PHASES)
+_UNKNOWN = Count(None)
+_new_count = tuple.__new__  # A third of the cost of Count(), which is written in Python.
+
+
+class Meter:
+    """Counts and times the steps of a training loop, and saves them as a run. The clock starts when it is made.
+
+    Args:
+        warmup: Steps to leave out of the rates. None finds their number from the step times.
+        out: The run's folder. By default, a new one under .stepwatch.
+        device: Whose work to time. By default, the accelerator that holds this process's tensors, if any does.
+        start: Totals to go on from after a resume: `steps`, and `samples` and `tokens` over all ranks.
+        data_parallel_size: How many ranks see different data, when some share a batch.
+        flops_per_sample: Forward and backward together; gives FLOP/s.
+        flops_per_token: The same for each token, padding included.
+        peak_flops_per_sec: Of one device; gives utilisation. By default, a known card's dense 16-bit peak.
+    """
+
+    def __init__(
+        self,
+        warmup: int | None = 5,
+        *,
+        out: str | os.PathLike[str] | Run | None = None,
+        device: str | torch.device | Device | None = None,
+        start: Mapping[str, int | None] | None = None,
+        data_parallel_size: int | None = None,
+        flops_per_sample: float | None = None,
+        flops_per_token: float | None = None,
+        peak_flops_per_sec: float | None = None,
+    ) -> None:
+        rank, world_size, local_ranks = place_in_job()
+        check_number("warmup", warmup, whole=True)
+        check_number("data_parallel_size", data_parallel_size, whole=True, low=1, high=world_size)
+        check_number("flops_per_sample", flops_per_sample, above=True)
+        check_number("flops_per_token", flops_per_token, above=True)
+        check_number("peak_flops_per_sec", peak_flops_per_sec, above=True)
+        if flops_per_sample and flops_per_token:
+            raise UsageError("Give flops_per_sample or flops_per_token, not both.")
+        opening = Start(
+            rank=rank,
+            world_size=world_size,
+            local_ranks=local_ranks,
+            data_parallel_size=data_parallel_size,
+            warmup=warmup,
+            resumed_from=_totals(start),
+            flops_per_sample=flops_per_sample,
+            flops_per_token=flops_per_token,
+            peak_flops_per_sec=peak_flops_per_sec,
+        )
+        if not isinstance(device, Device):
+            self._may_move = device is None
+            device = device_in_use() if device is None else find_device(device)
+        else:
+            self._may_move = False
+        self._owns_run = not isinstance(out, Run)
+        run = out if isinstance(out, Run) else shared_run(None if out is None else Path(out), rank, world_size)
+        self.folder = run.folder
+        """Where the run is saved."""
+        self._peers = Peers(run, rank, world_size)
+        self._parts: list[Count] = []
+        self._paused = False
+        self._log = Logbook(run, opening, Recorder(device))
+        self._find_peak(device)
+        self._cancel_at_exit = at_exit(self._close_at_exit)
+
+    def step(self, batch: Any = None, *, samples: int | None = None, tokens: int | torch.Tensor | None = None) -> None:
+        """End a step: one update, with `batch` and any micro-batches that were added since the last."""
+        if tokens is None and batch is None and type(samples) is int and samples >= 0:
+            self.end_step(_new_count(Count, (samples, None, None)))
+        elif samples is None and tokens is None:
+            if batch is not None:
+                self.end_step(count_batch(batch))
+            else:
+                self.end_step(self._parts.pop() if self._parts and not self._paused else _UNKNOWN)
+        else:
+            self.end_step(_count(batch, samples, tokens))
+
+    def add(self, batch: Any = None, *, samples: int | None = None, tokens: int | torch.Tensor | None = None) -> None:
+        """Count a micro-batch towards the step in progress."""
+        if not self._paused:
+            self._parts = [add_counts([*self._parts, _count(batch, samples, tokens)])]
+
+    def end_step(self, count: Count) -> None:
+        if self._paused:
+            return
+        if self._parts:
+            count = add_counts([self._parts.pop(), count])
+        if self._may_move:
+            self._end_first_step(count)
+        else:
+            self._log.end_step(count)
+
+    def lap(self, phase: str) -> None:
+        """The time since the last lap or step was spent in `phase`: data, forward, backward, optimizer or other."""
+        if phase not in _PHASES:
+            phase = choose("phase", phase, PHASES)
+        if not self._paused:
+            self._log.recorder.lap(phase)
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Keep evaluation out of the training rate. Steps and laps inside are ignored."""
+        if self._paused:
+            yield
+            return
+        self.lap("other")
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+            self._log.recorder.lap(EVALUATION)
+
+    def new_epoch(self, warmup: int = 0) -> None:
+        """Start the epoch's rate afresh, after `warmup` more steps."""
+        check_number("warmup", warmup, whole=True)
+        self._log.begin_epoch(warmup)
+
+    def rate(self, span: Span = "recent", unit: str = "samples", *, all_ranks: bool = True) -> float | None:
+        """Samples, tokens or steps a second over the `run`, the `epoch` or the `recent` few seconds; None in warm-up.
+
+        Never waits. Other ranks' figures are read from their logs, and so are a moment old.
+        """
+        if span not in ("run", "epoch", "recent") or unit not in ("samples", "tokens", "steps"):
+            choose("span", span, ("run", "epoch", "recent"))
+            choose("unit", unit, ("samples", "tokens", "steps"))
+            return self.rate(span.strip().lower(), unit.strip().lower(), all_ranks=all_ranks)  # type: ignore[arg-type]
+        own, start = self._log.work(span).per_sec(unit), self._log.start
+        if not all_ranks or unit == "steps" or start.world_size == 1:
+            return own
+        total = sum_of_rates([own, *(rates.work(span).per_sec(unit) for rates in self._peers.read())])
+        return total and total * (start.data_parallel_size or start.world_size) / start.world_size
+
+    def totals(self) -> Work:
+        """What this rank has counted, warm-up included. Waits for the device."""
+        self._log.write()
+        return self._log.rates.total
+
+    def summary(self) -> TrainingSummary:
+        """The figures and findings so far, over all ranks. Waits for the device, but for no other rank's call."""
+        from stepwatch.analysis.training import summarize
+
+        self._log.write()
+        self._peers.await_steps(self._log.steps)
+        summary = summarize(self._log.run)
+        if self._owns_run and self._log.start.rank == 0:
+            with suppress(OSError):  # The logbook has already warned of a full disk.
+                self._log.run.write_summary(summary)
+        return summary
+
+    def close(self) -> None:
+        """End the run, and save its summary. This happens by itself when the process ends."""
+        if not self._log.closed:
+            self._cancel_at_exit()
+            self._log.write(closing=True)
+            self._save_summary()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _close_at_exit(self) -> None:
+        self._log.close_at_exit()
+        with suppress(Exception):  # Python may be too far gone to import what a summary needs.
+            self._save_summary()
+
+    def _save_summary(self) -> None:
+        if self._owns_run and self._log.start.rank == 0:
+            self._peers.await_steps(None)
+            self.summary()
+
+    def _end_first_step(self, count: Count) -> None:
+        """A model that went to its accelerator after the meter was made is there by now."""
+        self._may_move = False
+        device = device_in_use()
+        if device.asynchronous and not self._log.recorder.device.asynchronous:
+            self._find_peak(device)
+            self._log.end_step_and_move(count, device)
+        else:
+            self._log.end_step(count)
+
+    def _find_peak(self, device: Device) -> None:
+        start = self._log.start
+        if device.asynchronous and not start.peak_flops_per_sec and (start.flops_per_sample or start.flops_per_token):
+            name = device.name() or ""
+            peak = datasheet_peak(name, "bfloat16") or datasheet_peak(name, "float16")
+            start.peak_flops_per_sec = peak.flops_per_sec if peak else None
+
+
+def _count(batch: Any, samples: Any, tokens: Any) -> Count:
+    read = _UNKNOWN if batch is None else count_batch(batch)
+    if isinstance(tokens, torch.Tensor) and not tokens.is_cpu and tokens.numel() == 1:
+        tokens = tokens.detach()  # Reading it now would wait for the device.
+    else:
+        tokens = read.tokens if tokens is None else _whole("tokens", tokens)
+    return Count(read.samples if samples is None else _whole("samples", samples), tokens, read.token_slots)
+
+
+def _whole(name: str, value: Any) -> int:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if value >= 0 and (number := int(value)) == value:
+            return number
+    raise UsageError(f"{name} must be a whole number of at least 0, not {value!r:.60}.")
+
+
+def _totals(start: Mapping[str, int | None] | None) -> Totals | None:
+    if start is None:
+        return None
+    try:
+        totals = msgspec.convert(start, Totals)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"start must hold whole numbers named steps, samples and tokens: {error}.") from None
+    for name, value in start.items():
+        check_number(f"start[{name!r}]", value, whole=True)
+    return totals

@@ -1,0 +1,75 @@
+"""How the ranks of a job find one run folder, and each other's figures, without a collective."""
+
+import itertools
+import os
+import time
+import uuid
+from pathlib import Path
+
+import torch
+
+from stepwatch.analysis.rates import Rates
+from stepwatch.records.errors import UsageError
+from stepwatch.records.files import check_writable
+from stepwatch.records.run import FORMAT_VERSION, Manifest, Run, runs_home
+from stepwatch.records.steplog import Block, LogReader, Start, Tail, log_name
+
+PATIENCE = 2.0
+
+_meters = itertools.count()
+
+
+def shared_run(out: Path | None, rank: int, world_size: int) -> Run:
+    """A new run. Rank 0 writes its manifest; the others only need to know the place."""
+    if out is None and world_size > 1:
+        out = runs_home() / _agreed_name()
+    if rank == 0 or out is None:
+        return Run.create("meter", out)
+    if (out / log_name(rank)).exists():
+        raise UsageError(f"{out} already holds a run. Choose another folder, or delete that one.")
+    check_writable(out / log_name(rank), "the run folder")
+    return Run(out.absolute(), Manifest(format_version=FORMAT_VERSION, command="meter", started=""))
+
+
+def _agreed_name() -> str:
+    """The first rank to get here leaves a name in the job's store, and nobody waits for anybody."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        raise UsageError("Make the Meter after init_process_group, or give every rank the same out= folder.")
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-meter-{uuid.uuid4().hex[:4]}"
+    key = f"stepwatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meters)}"
+    return torch.distributed.distributed_c10d._get_default_store().compare_set(key, "", name).decode()
+
+
+class Peers:
+    """The other ranks, as far as their logs have got."""
+
+    def __init__(self, run: Run, rank: int, world_size: int) -> None:
+        self._readers = {other: LogReader(run.folder, other) for other in range(world_size) if other != rank}
+        self._rates = {other: Rates() for other in self._readers}
+        self._closed: set[int] = set()
+        self._given_up = False
+
+    def read(self) -> list[Rates]:
+        for rank, reader in self._readers.items():
+            for record in reader.read():
+                if isinstance(record, Start):
+                    self._rates[rank] = Rates()
+                    self._closed.discard(rank)
+                elif isinstance(record, Block):
+                    self._rates[rank].add(record)
+                elif isinstance(record, Tail) and record.closed:
+                    self._closed.add(rank)
+        return list(self._rates.values())
+
+    def await_steps(self, steps: int | None) -> None:
+        """Give the others a moment to log that many steps, or with None to close."""
+        deadline = time.monotonic() + PATIENCE
+        while not self._given_up:
+            self.read()
+            behind = [rates.total.steps for rank, rates in self._rates.items() if rank not in self._closed]
+            if all(steps is not None and logged >= steps for logged in behind):
+                return
+            if time.monotonic() > deadline:
+                self._given_up = 0 in behind  # That rank writes to another machine's disk.
+                return
+            time.sleep(0.01)

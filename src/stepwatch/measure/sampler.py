@@ -1,0 +1,90 @@
+"""Occasional looks at the training thread's stack, which put a source line to lost time."""
+
+import os
+import random
+import sys
+import sysconfig
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+SHORTEST_INTERVAL = 0.02
+LONGEST_INTERVAL = 0.25
+
+_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/distributed.py", "/torch/nn/modules/_functions.py")
+_COMPILERS = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
+
+
+class Look(NamedTuple):
+    time: float
+    seconds: float
+    """Since the look before: the time that this one stands for."""
+    location: str | None
+    activity: str | None
+
+
+class Sampler:
+    """A thread that looks at the one which made it, and calls `between` after each look until that returns False."""
+
+    def __init__(self, between: Callable[[], bool]) -> None:
+        self.looks: deque[Look] = deque(maxlen=4096)
+        self.interval = SHORTEST_INTERVAL
+        self._between = between
+        self._target = threading.get_ident()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="stepwatch", daemon=True).start()
+
+    def _run(self) -> None:
+        jitter = random.Random(0)  # A steady beat could fall in step with the loop. The global generator is the user's.
+        previous = time.perf_counter()
+        while self._between():
+            time.sleep(self.interval * jitter.uniform(0.5, 1.5))
+            now = time.perf_counter()
+            self.looks.append(Look(now, now - previous, *_describe(sys._current_frames().get(self._target))))
+            previous = now
+
+
+def user_location() -> str | None:
+    """The innermost line of the user's own code that led to this call."""
+    return _describe(sys._getframe())[0]
+
+
+def _describe(frame: FrameType | None) -> tuple[str | None, str | None]:
+    activity = fallback = None
+    innermost = True
+    while frame is not None:
+        file = frame.f_code.co_filename
+        kind = _kind_of(file)
+        if kind == "user":
+            return f"{file}:{frame.f_lineno}", activity
+        if kind in ("compiling", "anomaly") or (kind == "collective" and innermost):
+            activity = kind if activity != "compiling" else activity
+        elif kind == "library" and fallback is None:  # The whole program may be an installed package.
+            fallback = f"{file}:{frame.f_lineno}"
+        innermost, frame = False, frame.f_back
+    return fallback, activity
+
+
+@lru_cache(maxsize=4096)
+def _kind_of(file: str) -> str:
+    path = file.replace(os.sep, "/")
+    if path.endswith(_COMPILERS):
+        return "compiling"
+    if path.endswith("/torch/fx/traceback.py"):
+        return "anomaly"
+    if "-packages/" in path and any(part in path for part in _COLLECTIVES):
+        return "collective"
+    if file.startswith(_OWN_FOLDER) or "-packages/torch/" in path or "/torchinductor_" in path:
+        return "internal"
+    if "/site-packages/" in path or "/dist-packages/" in path:
+        return "library"
+    generated = file.startswith("<") and file not in ("<string>", "<stdin>")
+    return "internal" if generated or file.startswith(_STANDARD_LIBRARY) else "user"

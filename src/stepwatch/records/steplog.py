@@ -1,0 +1,193 @@
+"""The log that each rank of a metered run appends to, one JSON record a line."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from stepwatch.records.environment import Environment
+from stepwatch.records.errors import UsageError
+from stepwatch.records.run import check_version
+
+LOG_VERSION = 1
+PHASES = ("data", "forward", "backward", "optimizer", "other")
+EVALUATION = "evaluation"
+"""Laps of this name are taken out of the step that they fall in."""
+GRADIENT_WAIT = "gradient_wait"
+"""The end of backward, when this rank's gradients are ready and it waits for the others'."""
+SINGLE_STEPS = 32
+"""Each of the first steps gets a block of its own, so that a reader can end the warm-up at any of them."""
+
+Stage = Literal["warmup", "epoch_warmup", "traced", "steady"]
+Lines = dict[str, dict[str, float]]
+"""Seconds by phase and then by the user's `file:line`, estimated from looks at the stack."""
+
+
+class Totals(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Steps of one rank; samples and tokens of all ranks. None is unknown."""
+
+    steps: int = 0
+    samples: int | None = None
+    tokens: int | None = None
+    token_slots: int | None = None
+
+
+class Start(msgspec.Struct, tag="start", kw_only=True):
+    """Opens a process's part of the log. A resumed or restarted run has several."""
+
+    format_version: int = LOG_VERSION
+    rank: int = 0
+    world_size: int = 1
+    local_ranks: int = 1
+    """Ranks that share this machine."""
+    data_parallel_size: int | None = None
+    """How many ranks see different data; all of them unless given."""
+    pid: int | None = None
+    environment: Environment | None = None
+    cpu_quota: float | None = None
+    """Cores' worth of time that a container allows."""
+    warmup: int | None = None
+    """Steps to leave out of the rates. None leaves it to the reader."""
+    startup_seconds: float = 0.0
+    """Before the first step began."""
+    resumed_from: Totals | None = None
+    flops_per_sample: float | None = None
+    flops_per_token: float | None = None
+    peak_flops_per_sec: float | None = None
+
+
+class SlowStep(msgspec.Struct, omit_defaults=True):
+    step: int
+    phases: dict[str, float]
+    lines: Lines = {}
+    compiling: bool = False
+
+
+class Block(msgspec.Struct, tag="steps", kw_only=True, omit_defaults=True):
+    """Consecutive steps of one stage and epoch. Times are on the device's timeline, without evaluation."""
+
+    first: int
+    """How many steps this process took before these."""
+    stage: Stage = "steady"
+    epoch: int = 0
+    step_us: list[int] = []
+    seconds: float = 0.0
+    evaluation_seconds: float = 0.0
+    samples: int | None = 0
+    tokens: int | None = 0
+    token_slots: int | None = 0
+    phases: dict[str, float] = {}
+    host_phases: dict[str, float] = {}
+    """On an accelerator: how long the host took to queue each phase, or waited in it."""
+    slow: list[SlowStep] = []
+    lines: Lines = {}
+    activities: dict[str, float] = {}
+    """Estimated seconds in `collective` calls, `compiling`, and `anomaly` mode's tracebacks."""
+
+
+class Reading(msgspec.Struct, tag="reading", kw_only=True, omit_defaults=True):
+    """The state of the process, taken whenever blocks are written."""
+
+    step: int
+    seconds: float
+    """Since the first step began, on the host's clock."""
+    host_memory_bytes: int | None = None
+    """Resident, without mapped files where the system tells them apart."""
+    device_memory_bytes: int | None = None
+    peak_memory_bytes: int | None = None
+    starved_seconds: float | None = None
+    """The time so far that the training thread was ready to run and had no core."""
+    threads: int | None = None
+    anomaly_mode: bool = False
+    queue_empty: bool | None = None
+    """Whether the accelerator had finished all that it had been given."""
+
+
+class Compilation(msgspec.Struct, tag="compilation", kw_only=True):
+    function: str
+    location: str | None
+    seconds: float
+    again: bool
+    reason: str | None = None
+
+
+class Loader(msgspec.Struct, frozen=True):
+    num_workers: int
+    persistent_workers: bool
+    pin_memory: bool
+    batches: int | None
+    location: str | None
+    """Where it is iterated."""
+
+
+class Facts(msgspec.Struct, tag="facts", kw_only=True, omit_defaults=True):
+    """What is known of the loop besides its times. Each replaces the one before."""
+
+    loader: Loader | None = None
+    counted_at: Literal["loader", "model"] | None = None
+    skipped_steps: int = 0
+    anomaly_steps: int = 0
+    anomaly_location: str | None = None
+    notes: list[str] = []
+
+
+class Tail(msgspec.Struct, tag="tail", kw_only=True):
+    """The time since the last step. It holds only until more steps follow."""
+
+    seconds: float
+    evaluation_seconds: float
+    closed: bool
+
+
+Record = Start | Block | Reading | Compilation | Facts | Tail
+
+
+def log_name(rank: int) -> str:
+    return f"rank-{rank}.jsonl"
+
+
+def logged_ranks(folder: Path) -> list[int]:
+    names = (re.fullmatch(r"rank-(0|[1-9][0-9]*)\.jsonl", path.name) for path in folder.glob("rank-*.jsonl"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def plus(*numbers: int | None) -> int | None:
+    """A total that is unknown when any part is."""
+    return None if None in numbers else sum(numbers)  # type: ignore[arg-type]
+
+
+class LogReader:
+    """Reads a log that may still be growing: each call gives the records that are new."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._path = folder / log_name(rank)
+        self._offset = 0
+        self._decoder = msgspec.json.Decoder(Record)
+
+    def read(self) -> list[Record]:
+        records: list[Record] = []
+        try:
+            with self._path.open("rb") as lines:
+                lines.seek(self._offset)
+                for line in lines:
+                    if not line.endswith(b"\n"):  # Still being written, or cut short by a kill.
+                        break
+                    self._offset += len(line)
+                    records += self._decode(line)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise UsageError(f"Cannot read {self._path}: {error.strerror}.") from None
+        return records
+
+    def _decode(self, line: bytes) -> list[Record]:
+        try:
+            record = self._decoder.decode(line)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{self._path} is damaged, or from a newer Stepwatch: {error}.") from None
+        except (msgspec.DecodeError, UnicodeDecodeError):  # Half a line, which a resumed run wrote after.
+            return []
+        if isinstance(record, Start):
+            check_version(record.format_version, LOG_VERSION, self._path)
+        return [record]

@@ -1,0 +1,109 @@
+"""The summary of a training run, as `watch`, `fit` and `Meter` give it. What is unknown is None."""
+
+from typing import Literal
+
+import msgspec
+
+from stepwatch.records.environment import Environment
+
+SUMMARY_VERSION = 1
+
+FindingKind = Literal[
+    "input_bound",
+    "stall",
+    "straggler",
+    "memory_growth",
+    "slowdown",
+    "anomaly_mode",
+    "recompiles",
+    "oversubscribed",
+    "host_bound",
+]
+
+
+class Finding(msgspec.Struct, kw_only=True, frozen=True):
+    kind: FindingKind
+    message: str
+    """The evidence."""
+    advice: str
+    time_share: float | None = None
+    rank: int | None = None
+    location: str | None = None
+    """`file:line` in the user's code."""
+
+
+class WallTime(msgspec.Struct, kw_only=True, frozen=True):
+    """Where the first rank's time went. The parts add up to `total_sec`."""
+
+    total_sec: float
+    startup_sec: float
+    """Up to the end of warm-up."""
+    training_sec: float
+    evaluation_sec: float
+    tracing_sec: float
+    closing_sec: float
+    """After the last step."""
+
+
+class RankSummary(msgspec.Struct, kw_only=True, frozen=True):
+    rank: int
+    steps: int
+    samples: int | None
+    samples_per_sec: float | None
+    phase_share: dict[str, float | None]
+    peak_memory_bytes: int | None
+
+
+class TrainingSummary(msgspec.Struct, kw_only=True, frozen=True):
+    format_version: int = SUMMARY_VERSION
+    command: str
+    environment: Environment | None = None
+
+    # Over the whole run: steps of one rank, and the rest of all ranks.
+    steps: int = 0
+    samples: int | None = None
+    tokens: int | None = None
+    token_slots: int | None = None
+    skipped_steps: int | None = None
+    """Steps whose update a gradient scaler left out. Only `watch` sees them."""
+
+    # After warm-up, without evaluation.
+    warmup_steps: int = 0
+    measured_steps: int = 0
+    samples_per_sec: float | None = None
+    samples_per_sec_low: float | None = None
+    """With `samples_per_sec_high`, a 95% interval from the variation within this run."""
+    samples_per_sec_high: float | None = None
+    tokens_per_sec: float | None = None
+    token_slots_per_sec: float | None = None
+    steps_per_sec: float | None = None
+    epoch_samples_per_sec: float | None = None
+    recent_samples_per_sec: float | None = None
+    wall_samples_per_sec: float | None = None
+    """With evaluation."""
+    step_median_ms: float | None = None
+    step_p95_ms: float | None = None
+    step_max_ms: float | None = None
+    settled: bool | None = None
+    """False when steps were still getting faster at the end."""
+    phase_share: dict[str, float | None]
+    host_phase_share: dict[str, float | None] | None = None
+    """On an accelerator, the same on the host's clock."""
+    flops_per_sec: float | None = None
+    peak_flops_per_sec: float | None = None
+    """Of one device."""
+    utilization: float | None = None
+
+    time: WallTime | None = None
+    peak_memory_bytes: int | None = None
+    """Of the rank that used most."""
+    ranks: list[RankSummary] = []
+    findings: list[Finding] = []
+    notes: list[str] = []
+    """What could not be measured, and why."""
+    complete: bool = False
+    """Whether every rank closed its log."""
+    exit_status: int | None = None
+    """Of a watched script; below 0, the signal that ended it."""
+    validation: dict[str, float | None] | None = None
+    """From `fit`: the last evaluation's metrics."""

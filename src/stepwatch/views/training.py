@@ -1,0 +1,112 @@
+"""The summary of a training run, for a terminal or a log."""
+
+from pathlib import Path
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from stepwatch.records.steplog import PHASES
+from stepwatch.records.training import Finding, TrainingSummary
+from stepwatch.views.numbers import UNKNOWN, duration, flop_rate, number, percent, size
+
+MAX_RANK_ROWS = 16
+
+
+def print_summary(summary: TrainingSummary, console: Console) -> None:
+    """Everything is printed as Text, so that nothing of the user's is read as markup."""
+    if summary.steps:
+        console.print(Text(_headline(summary), style="bold"), soft_wrap=True)
+        for label, text in _rows(summary):
+            console.print(Text.assemble((f"  {label:<11}", "dim"), text), soft_wrap=True)
+        if len(summary.ranks) > 1:
+            console.print(Padding.indent(_rank_table(summary), 2))
+        if summary.measured_steps and not summary.findings:
+            console.print(Text("No findings.", style="green"))
+    for finding in summary.findings:
+        _print_finding(finding, console)
+    for note in summary.notes:
+        console.print(Text(f"Note: {note}", style="dim" if summary.steps else ""), soft_wrap=True)
+
+
+def phase_text(shares: dict[str, float | None]) -> str:
+    return "  ".join(f"{name} {percent(shares.get(name))}" for name in PHASES)
+
+
+def _headline(summary: TrainingSummary) -> str:
+    rate, low, high = summary.samples_per_sec, summary.samples_per_sec_low, summary.samples_per_sec_high
+    if rate is not None and low is not None and high is not None:
+        error = (high - low) / 2
+        return f"{number(rate, error)} samples/s (95% within this run: {number(low, error)} to {number(high, error)})"
+    if rate is not None:
+        return f"{number(rate)} samples/s"
+    return "No rate" if summary.steps_per_sec is None else f"{number(summary.steps_per_sec)} steps/s"
+
+
+def _rows(summary: TrainingSummary) -> list[tuple[str, str]]:
+    counted = [f"{summary.steps:,} steps ({summary.warmup_steps:,} of warm-up)"]
+    if summary.skipped_steps:
+        counted.append(f"{summary.skipped_steps:,} skipped by the scaler")
+    counted += [f"{n:,} {unit}" for unit, n in (("samples", summary.samples), ("tokens", summary.tokens)) if n]
+    rows = [("Counted", ", ".join(counted))]
+    if summary.tokens_per_sec is not None:
+        padded = summary.token_slots_per_sec not in (None, summary.tokens_per_sec)
+        padding = f", {number(summary.token_slots_per_sec)}/s with padding" if padded else ""
+        rows.append(("Tokens", f"{number(summary.tokens_per_sec)}/s{padding}"))
+    if summary.measured_steps:
+        times = (summary.step_median_ms, summary.step_p95_ms, summary.step_max_ms)
+        median, tail, longest = (duration(None if value is None else value / 1000) for value in times)
+        rows.append(("Step", f"median {median}, 95th percentile {tail}, longest {longest}"))
+    if any(summary.phase_share.get(name) is not None for name in PHASES[:-1]):
+        rows.append(("Phases", phase_text(summary.phase_share)))
+    if summary.host_phase_share:
+        rows.append(("On the host", " " + phase_text(summary.host_phase_share)))
+    if summary.flops_per_sec is not None:
+        of_peak = f", {percent(summary.utilization)} of {flop_rate(summary.peak_flops_per_sec)} a device"
+        rows.append(("Compute", flop_rate(summary.flops_per_sec) + (of_peak if summary.utilization else "")))
+    if time := summary.time:
+        parts = {"start-up": time.startup_sec, "training": time.training_sec, "evaluation": time.evaluation_sec}
+        parts |= {"tracing": time.tracing_sec, "closing": time.closing_sec}
+        spent = ", ".join(f"{name} {duration(seconds)}" for name, seconds in parts.items() if seconds >= 0.0005)
+        rows.append(("Time", f"{duration(time.total_sec)}: {spent}" if spent else duration(time.total_sec)))
+        if time.evaluation_sec and summary.wall_samples_per_sec is not None:
+            rows.append(("Wall rate", f"{number(summary.wall_samples_per_sec)} samples/s with evaluation"))
+    if summary.peak_memory_bytes:
+        device = summary.environment.device if summary.environment else None
+        rows.append(("Memory", f"{size(summary.peak_memory_bytes)} at peak" + (f" on {device}" if device else "")))
+    if summary.validation:
+        rows.append(("Validation", ", ".join(f"{name} {number(value)}" for name, value in summary.validation.items())))
+    return rows
+
+
+def _rank_table(summary: TrainingSummary) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for title in ("Rank", "Steps", "Samples/s", *PHASES, "Memory"):
+        table.add_column(title, justify="right")
+    named = {finding.rank for finding in summary.findings}
+    shown = [rank for index, rank in enumerate(summary.ranks) if index < MAX_RANK_ROWS or rank.rank in named]
+    for rank in shown:
+        shares = (percent(rank.phase_share.get(name)) for name in PHASES)
+        memory = size(rank.peak_memory_bytes) if rank.peak_memory_bytes else UNKNOWN
+        table.add_row(str(rank.rank), f"{rank.steps:,}", number(rank.samples_per_sec), *shares, memory)
+    if len(shown) < len(summary.ranks):
+        table.caption = f"and {len(summary.ranks) - len(shown)} more in the summary file"
+    return table
+
+
+def _print_finding(finding: Finding, console: Console) -> None:
+    details = [
+        None if finding.time_share is None else f"{percent(finding.time_share)} of the time",
+        None if finding.rank is None else f"rank {finding.rank}",
+        finding.location and _shorten(finding.location),
+    ]
+    title = Text.assemble((finding.kind, "bold yellow"), *(f", {detail}" for detail in details if detail))
+    console.print()
+    console.print(title, soft_wrap=True)
+    console.print(Padding.indent(Text(f"{finding.message}\nNext: {finding.advice}"), 2))
+
+
+def _shorten(location: str) -> str:
+    path = Path(location)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else location
