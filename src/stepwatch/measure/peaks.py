@@ -57,12 +57,12 @@ def measured_peak(device: torch.device, dtype: torch.dtype, synchronize: Callabl
     paths = [_blas]
     if device.type == "cpu" and _onednn_takes(dtype):
         paths.append(_onednn)
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        rates = [_best_rate(path, device, dtype, synchronize, _BUDGET_SEC / len(paths)) for path in paths]
+    rates = [_best_rate(path, device, dtype, synchronize, _BUDGET_SEC / len(paths)) for path in paths]
     return Peak(max(rates), "measured")
 
 
 def _blas(left: Tensor, right: Tensor) -> Callable[[], object]:
+    # Autocast leaves a product alone when it is given its output.
     return partial(torch.mm, left, right.T, out=torch.empty_like(left))
 
 
