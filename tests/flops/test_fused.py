@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
 
 from stepwatch import count_flops
 from stepwatch.measure.flops import count_call
@@ -81,6 +82,12 @@ def test_cuda_attention_kernels_on_the_meta_device(kernel):
 def test_mps_and_xpu_attention_formulas(name, passes):
     q, k, v = (torch.empty(2, 3, *sizes, requires_grad=True) for sizes in [(5, 8), (7, 8), (7, 4)])
     assert by_formula(name, query=q, key=k, value=v) == passes * 2 * (2 * 3 * 5 * 7) * (8 + 4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention():
+    q = torch.randn(1, 12, 64, 64)
+    assert count(lambda: flex_attention(q, q, q), backward=False) == (12_582_912, None, 2 * 12 * 64 * 64)
 
 
 def test_packed_sequences_are_listed_because_shapes_do_not_give_their_lengths():

@@ -140,6 +140,20 @@ def test_torchscript_before_and_after_it_optimises(convert):
         model(batch()).sum().backward()
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_convolutions_hidden_by_optimize_for_inference_are_listed():
+    model = torch.jit.optimize_for_inference(torch.jit.script(nn.Conv2d(3, 4, 3).eval()))
+    assert count_flops(model, torch.randn(1, 3, 8, 8)).uncounted == {"prim::mkldnn_convolution": 1}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_aot_autograd_is_refused():
+    from functorch.compile import memory_efficient_fusion
+
+    with pytest.raises(UsageError, match="before wrapping"):
+        count_flops(memory_efficient_fusion(Stack()), batch())
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_compiled_model_is_counted_and_still_compiles(in_place):
     graphs = []

@@ -58,7 +58,7 @@ def test_a_device_that_finishes_late_is_measured_within_the_budget(rate, monkeyp
     device = SimpleNamespace(now=0.0, queued=0.2)
 
     def product(left, right, out):
-        device.queued += 2 * len(left) ** 3 / rate
+        device.queued += 1e-4 + 2 * len(left) ** 3 / rate
 
     def synchronize():
         device.now, device.queued = device.now + device.queued, 0.0
@@ -66,7 +66,7 @@ def test_a_device_that_finishes_late_is_measured_within_the_budget(rate, monkeyp
     monkeypatch.setattr(torch, "mm", product)
     monkeypatch.setattr(peaks, "time", SimpleNamespace(perf_counter=lambda: device.now))
     peak = measured_peak(torch.device("meta"), torch.float32, synchronize)
-    assert peak.flops_per_sec == pytest.approx(rate)
+    assert peak.flops_per_sec == pytest.approx(rate, rel=0.03)
     assert device.now < 0.2 + 0.45
 
 

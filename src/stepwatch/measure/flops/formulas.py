@@ -201,6 +201,8 @@ _NAMES: list[tuple[str, Formula]] = [
     ("mkldnn_rnn_layer_backward _cudnn_rnn_backward miopen_rnn_backward lstm_mps_backward", _recurrent_backward),
 ]
 FORMULAS: dict[str, Formula] = {f"aten::{name}": formula for names, formula in _NAMES for name in names.split()}
+FORMULAS["higher_order::flex_attention"] = _attention(backward=False)
+FORMULAS["higher_order::flex_attention_backward"] = _attention(backward=True)
 
 _HEAVY_WORDS = {
     "addmm", "attention", "bmm", "cdist", "cholesky", "conv", "conv2d", "conv3d", "convolution", "euclidean", "fft",

@@ -105,6 +105,9 @@ def _refuse_unrestorable(model: nn.Module) -> None:
         raise UsageError("The model has lazy modules, which counting would initialise. Run it once, then count.")
     if any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
         raise UsageError("Counting would disturb the state of FSDP. Count the model before sharding it.")
+    if any(type(module).__name__ == "AOTModule" for module in model.modules()):
+        # It keeps the graph of its first call for good, even one traced without gradients.
+        raise UsageError("Counting would disturb AOT autograd. Count the model before wrapping it.")
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:

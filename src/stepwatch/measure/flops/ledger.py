@@ -27,6 +27,8 @@ class Ledger:
         self._backward: Counter[str] | None = None
         self._activations = 0
         self._uncounted: Counter[str] = Counter()
+        for module in self._modules.values():
+            self._uncounted.update(_undispatched(module))
 
     def start_backward(self) -> None:
         self._backward = Counter()
@@ -99,6 +101,14 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 def module_row(name: str, module: nn.Module, forward: int, backward: int | None) -> ModuleFlops:
     kind = module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
     return ModuleFlops(name, str(kind), sum(p.numel() for p in module.parameters()), forward, backward)
+
+
+def _undispatched(module: nn.Module) -> list[str]:
+    """Convolutions that torch.jit.optimize_for_inference has turned into direct calls, which nothing can observe."""
+    if not isinstance(module, torch.jit.ScriptModule) or not module._c._has_method("forward"):
+        return []
+    graph = module.inlined_graph  # its nodes are valid only while it is held
+    return [node.kind() for node in graph.findAllNodes("prim::mkldnn_convolution")]
 
 
 def _lineage(name: str) -> Iterator[str]:

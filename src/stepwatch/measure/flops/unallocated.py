@@ -53,7 +53,7 @@ def _parameters_on_meta(build: Callable[[], T]) -> T:
         buffers.append((module, name))
 
     with (
-        registry.register_module_parameter_registration_hook(replace),
+        registry.register_module_parameter_registration_hook(replace),  # type: ignore[arg-type]
         registry.register_module_buffer_registration_hook(note),
     ):
         built = build()

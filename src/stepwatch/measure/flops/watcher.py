@@ -24,14 +24,19 @@ class Watcher(TorchDispatchMode):
         super().__init__()
         self._ledger = ledger
         self._keeper = keeper
+        self._callers_fake_mode = _fake_mode()
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _fake_mode() is not self._callers_fake_mode:
+            return func(*args, **kwargs)  # something is tracing a graph, which is not the model's work
         if isinstance(func, torch._ops.HigherOrderOperator):
-            # These run graphs of their own, out of our sight.
-            self._ledger.add(f"higher_order::{func.name()}", None)
+            # These run graphs of their own, out of our sight. Only flex attention has a formula.
+            name = f"higher_order::{func.name()}"
+            operands = dict(zip(("query", "key", "value"), args, strict=False))
+            self._ledger.add(name, FORMULAS[name](operands, None) if name in FORMULAS else None)
             return func(*args, **kwargs)
 
         arguments = dict(zip((declared.name for declared in func._schema.arguments), args, strict=False)) | kwargs
@@ -55,6 +60,10 @@ class Watcher(TorchDispatchMode):
         elif may_be_heavy(name):
             self._ledger.add(name, None)
         return result
+
+
+def _fake_mode() -> object:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def _is_composite(func: Any) -> bool:
