@@ -1,26 +1,43 @@
 """A model and the function that runs it, as one module: a single root for compilers and for ranks to wrap."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from stepwatch.engine.losses import read_loss, with_term
 from stepwatch.records.errors import UsageError, did_you_mean
 from stepwatch.records.settings import Settings
 
 
 class Objective(nn.Module):
-    """If `function` is a module, its parameters are placed and trained with the model's."""
+    """If `function` or an extra term is a module, its parameters are placed and trained with the model's."""
 
-    def __init__(self, model: nn.Module, function: Callable[[Any, Any], Any]) -> None:
+    def __init__(
+        self, model: nn.Module, function: Callable[[Any, Any], Any], extra_terms: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__()
         self.model = model
         self.function = function
+        self.extra_terms = dict(extra_terms or {})
+        for name, term in self.extra_terms.items():
+            if isinstance(term, nn.Module):
+                self.add_module(f"term_{name.replace('.', '_')}", term)
 
     def forward(self, batch: Any) -> Any:
-        return self.function(self.model, batch)
+        returned = self.function(self.model, batch)
+        if not self.extra_terms:
+            return returned
+        terms, prediction, target = read_loss(returned)
+        for name, term in self.extra_terms.items():
+            terms = with_term(terms, name, term(self.model, batch, prediction, target))
+        return terms, prediction, target
+
+    def within(self, action: Callable[[], Any]) -> Any:
+        """Under FSDP2, the root's weights are whole only during one of its registered methods, such as this."""
+        return action()
 
 
 def compiled(objective: Objective, settings: Settings) -> nn.Module:
@@ -34,10 +51,10 @@ def compiled(objective: Objective, settings: Settings) -> nn.Module:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*deprecated")
         if settings.torchscript:
-            return Objective(torch.jit.script(objective.model), objective.function)
+            return Objective(torch.jit.script(objective.model), objective.function, objective.extra_terms)
         from functorch.compile import memory_efficient_fusion
 
-        return Objective(memory_efficient_fusion(objective.model), objective.function)
+        return Objective(memory_efficient_fusion(objective.model), objective.function, objective.extra_terms)
 
 
 def check_backend(settings: Settings) -> None:

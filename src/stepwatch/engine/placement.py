@@ -26,23 +26,35 @@ class Placement:
         self.device = device
         self.arithmetic: torch.dtype = getattr(torch, settings.precision.removeprefix("amp_"))
         """The type that matrix products run in."""
-        self._mixed = settings.precision.startswith("amp_")
-        self._cast = None if self._mixed or settings.precision == "float32" else self.arithmetic
+        self.mixed = settings.precision.startswith("amp_")
+        self._cast = None if self.mixed or settings.precision == "float32" else self.arithmetic
         self._channels_last = settings.channels_last
         # Copies to MPS may outlive their source, and copies to the host would be read too early.
         self._non_blocking = device.type in ("cuda", "xpu")
+        self._as_on_host = device.type == "cpu" and self._cast is None and not self._channels_last
 
     def module(self, module: nn.Module) -> None:
         module.to(self.device)
+        self.convert(module)
+
+    def convert(self, module: nn.Module) -> None:
+        """Change type and layout, wherever the module is."""
         if self._cast is not None or self._channels_last:
             # Not `to`: it discards the imaginary part of complex buffers, and refuses channels-last for 3-D kernels.
             module._apply(self._convert)
 
     def batch(self, batch: Any) -> Any:
+        kind = type(batch)
+        if self._as_on_host and (kind is list or kind is tuple):  # The commonest batch, on every step's path.
+            for part in batch:
+                if type(part) is not Tensor or not part.is_cpu:
+                    break
+            else:
+                return batch[:]
         return map_tensors(self._move, batch, self._move_object)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.arithmetic) if self._mixed else _NO_AUTOCAST
+        return torch.autocast(self.device.type, self.arithmetic) if self.mixed else _NO_AUTOCAST
 
     def _move(self, tensor: Tensor) -> Tensor:
         if tensor.device != self.device:

@@ -13,7 +13,7 @@ from stepwatch.records.errors import UsageError
 def enable_recomputation(model: nn.Module) -> None:
     if _use_own_switch(model):
         return
-    blocks = list(_repeated_blocks(model)) or [child for child in model.children() if _is_block(child)]
+    blocks = list(repeated_blocks(model)) or [child for child in model.children() if _is_block(child)]
     if not blocks:
         raise UsageError(
             f"grad_checkpointing found no blocks in {type(model).__name__}. Group its layers into modules in a "
@@ -37,14 +37,14 @@ def _use_own_switch(model: Any) -> bool:
     return False
 
 
-def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost blocks that stand in a list."""
     is_list = isinstance(module, nn.Sequential | nn.ModuleList)
     for child in module.children():
         if is_list and _is_block(child):
             yield child
         else:
-            yield from _repeated_blocks(child)
+            yield from repeated_blocks(child)
 
 
 def _is_block(module: nn.Module) -> bool:

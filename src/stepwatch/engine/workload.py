@@ -1,14 +1,18 @@
 """What to train: a model, its batches, its loss and its optimizer."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.measure.counting import Count, as_count, count_batch
-from stepwatch.records.errors import UsageError
+from stepwatch.records.errors import UsageError, choose
+from stepwatch.records.options import check_number
+
+if TYPE_CHECKING:
+    from stepwatch.engine.hooks import Hook
 
 _EXAMPLES = {
     "loss": "lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])",
@@ -18,6 +22,8 @@ _EXAMPLES = {
     "scheduler": "lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)",
     "evaluate": "lambda model, batches: {'top1': ...}",
     "count": "lambda batch: len(batch['ids'])",
+    "weight": "lambda batch: batch['mask'].sum()",
+    "backward": "lambda loss: loss.backward(retain_graph=True)",
 }
 
 
@@ -42,6 +48,23 @@ class Workload:
     """`evaluate(model, batches)`: named metrics. By default, the mean of the loss terms."""
     count: Callable[[Any], Any] | None = None
     """`count(batch)`: samples, (samples, tokens) or a Count, where they can't be read off the batch."""
+    weight: Callable[[Any], Any] | None = None
+    """`weight(batch)`: what the batch's loss is a mean over. By default, its labelled tokens or its samples."""
+    extra_terms: Mapping[str, Callable[[Any, Any, Any, Any], Any]] = field(default_factory=dict)
+    """`term(model, batch, prediction, target)` by name: each is added to the loss."""
+    backward: Callable[[Tensor], Any] | None = None
+    """`backward(loss)`, in place of `loss.backward()`. The loss is already weighted and scaled."""
+    scheduler_interval: str = "step"
+    """Whether the schedule advances after each `step` or each `epoch`."""
+    hooks: Sequence["Hook"] = ()
+    """Called by a Trainer, before its own."""
+    epochs: int | None = None
+    steps: int | None = None
+    """With `epochs`, how long to train when `fit` is given no length."""
+    best: str | None = None
+    """The validation metric that picks the best checkpoint: `min:NAME` or `max:NAME`. By default, the least loss."""
+    sharding: str = "auto"
+    """With several ranks: `deal` the batches out, let each rank read its `own`, or give all the `same`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
@@ -61,6 +84,16 @@ class Workload:
             is_criterion = type(value).__module__ == nn.MSELoss.__module__  # These take (prediction, target).
             if is_criterion or not (callable(value) or (value is None and name not in ("loss", "optimizer"))):
                 raise UsageError(f"Workload's {name} must be a function, not {_kind(value)}. Like: {name}={example}")
+        terms = self.extra_terms
+        if not (isinstance(terms, Mapping) and all(isinstance(k, str) and callable(v) for k, v in terms.items())):
+            raise UsageError(
+                "Workload's extra_terms must be functions by name. "
+                "Like: extra_terms={'l1': lambda model, batch, prediction, target: prediction.abs().mean()}"
+            )
+        self.scheduler_interval = choose("scheduler_interval", self.scheduler_interval, ("step", "epoch"))
+        self.sharding = choose("sharding", self.sharding, ("auto", "deal", "own", "same"))
+        check_number("Workload's epochs", self.epochs, whole=True, low=1)
+        check_number("Workload's steps", self.steps, whole=True, low=1)
 
     def count_of(self, batch: Any) -> Count:
         return count_batch(batch) if self.count is None else as_count(self.count(batch))

@@ -19,6 +19,8 @@ _CHOICES = {
     "torchcompile_mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
     "fuser": ("te", "old", "nvfuser", "none"),
     "clip_mode": ("norm", "value", "agc"),
+    "nonfinite": ("stop", "skip", "strict", "debug"),
+    "parallel": ("ddp", "fsdp2"),
 }
 
 
@@ -43,6 +45,11 @@ class Settings:
     clip_grad: float | None = option(None, "Clip gradients at this value.")
     clip_mode: str = option("norm", "norm (the default), value or agc (adaptive).")
     accumulate: int = option(1, "Batches in each update.")
+    nonfinite: str = option("stop", "On NaN or infinity: stop (the default), skip, strict or debug.")
+    parallel: str = option("ddp", "How several ranks hold the model: ddp (the default) or fsdp2.")
+    find_unused_parameters: bool = _switch(
+        True, "Let a DDP step leave parameters out. On by default.", "find-unused-parameters"
+    )
     threads: int | None = option(None, "torch's CPU threads. By default, torch's choice.")
     cudnn_benchmark: bool | None = _switch(None, "Let cuDNN time its algorithms.", "cudnn-benchmark")
 
@@ -61,6 +68,8 @@ class Settings:
             raise UsageError(f"{' and '.join(compilers)} exclude each other. Choose one.")
         if self.torchscript and self.grad_checkpointing:
             raise UsageError("TorchScript cannot recompute activations. Drop torchscript or grad_checkpointing.")
+        if self.parallel == "fsdp2" and (self.torchscript or self.aot_autograd or self.channels_last):
+            raise UsageError("fsdp2 cannot be combined with torchscript, aot_autograd or channels_last. Use ddp.")
         if self.torchcompile_mode and not self.torchcompile:
             raise UsageError("torchcompile_mode has no effect without torchcompile. Add --torchcompile.")
 
@@ -69,7 +78,7 @@ class Settings:
         values: dict[str, Any] = {
             name: choose(name, getattr(self, name), known)
             for name, known in _CHOICES.items()
-            if getattr(self, name) is not None or name in ("precision", "clip_mode")
+            if getattr(self, name) is not None or name not in ("torchcompile_mode", "fuser")
         }
         if values["precision"] == "amp":
             values["precision"] = "amp_float16"

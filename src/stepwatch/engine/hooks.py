@@ -1,0 +1,5 @@
+"""Where a user's code joins a Trainer's run."""
+
+
+class Hook:
+    pass
