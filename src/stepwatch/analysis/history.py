@@ -6,11 +6,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwatch.analysis.phases import phase_seconds
 from stepwatch.analysis.rates import Work, is_measured
 from stepwatch.records.run import Run
 from stepwatch.records.steplog import (
-    GRADIENT_WAIT,
-    PHASES,
     SINGLE_STEPS,
     Block,
     Compilation,
@@ -134,28 +133,6 @@ def _warmup(history: History) -> int:
 
 def step_seconds(blocks: list[Block]) -> Series:
     return np.concatenate([np.array(block.step_us, dtype=np.float64) for block in blocks] or [np.empty(0)]) / 1e6
-
-
-def phase_seconds(blocks: list[Block], *, host: bool = False) -> dict[str, float]:
-    """The phases that were observed, and `other` for all the rest."""
-    totals: dict[str, float] = {}
-    for block in blocks:
-        for name, seconds in (block.host_phases if host else block.phases).items():
-            totals[name] = totals.get(name, 0.0) + seconds
-    return with_other(totals, sum(block.seconds for block in blocks))
-
-
-def with_other(laps: dict[str, float], whole: float) -> dict[str, float]:
-    phases = {name: laps[name] for name in PHASES[:-1] if name in laps}
-    if GRADIENT_WAIT in laps:
-        phases["backward"] = phases.get("backward", 0.0) + laps[GRADIENT_WAIT]
-    return {**phases, "other": max(0.0, whole - sum(phases.values()))}
-
-
-def phase_share(blocks: list[Block], *, host: bool = False) -> dict[str, float | None]:
-    phases = phase_seconds(blocks, host=host)
-    whole = sum(phases.values())
-    return {name: phases[name] / whole if name in phases and whole > 0 else None for name in PHASES}
 
 
 def windows(blocks: list[Block], count: int) -> list[list[Block]]:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from stepwatch.analysis.diagnosis import diagnose
-from stepwatch.analysis.history import History, load_histories, phase_share, windows
+from stepwatch.analysis.history import History, load_histories, windows
+from stepwatch.analysis.phases import phase_share
 from stepwatch.analysis.rates import Rates, Span, Work, sum_of_rates
 from stepwatch.analysis.warmup import drift
 from stepwatch.records.run import Run

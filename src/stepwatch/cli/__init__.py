@@ -1,5 +1,6 @@
 """The command line. Commands are imported when run, so that `--help` waits for none of them."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,10 +12,13 @@ from stepwatch.records.errors import UsageError, did_you_mean
 # Each has a module of its name here, with `run(arguments) -> exit status`.
 COMMANDS = {
     "bench": "How fast does a model infer and train, in how much memory, with how many FLOPs?",
+    "watch": "How fast does a script train as it is, where does the time go, and what should be fixed?",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII terminal gets ? for µ, not a traceback.
+        sys.stdout.reconfigure(errors="replace")
     try:
         status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()

@@ -3,11 +3,10 @@
 import math
 from bisect import bisect_left
 from collections import deque
-from statistics import median
 
 from stepwatch.measure.recorder import Columns
 from stepwatch.measure.sampler import Look
-from stepwatch.records.steplog import EVALUATION, SINGLE_STEPS, Block, Lines, SlowStep, Stage, plus
+from stepwatch.records.steplog import EVALUATION, GRADIENT_WAIT, SINGLE_STEPS, Block, Lines, SlowStep, Stage, plus
 
 # A step is kept in detail when it is this much over the usual one, both as a factor and in seconds.
 SLOW_FACTOR = 1.3
@@ -42,7 +41,7 @@ class Blocks:
         if any(steps.phases):
             seconds = [whole - phases.get(EVALUATION, 0.0) for whole, phases in zip(seconds, steps.phases, strict=True)]
         self._recent.extend(seconds[-15:])
-        self.usual_seconds = median(self._recent)
+        self.usual_seconds = sorted(self._recent)[(len(self._recent) - 1) // 2]
         seen = _place(looks, steps)
         start = 0
         while start < len(seconds):
@@ -88,7 +87,7 @@ class Blocks:
             if index in part:
                 for phase, look in looks:
                     _add_look(block.lines, phase, look)
-                    if look.activity:
+                    if look.activity and phase != GRADIENT_WAIT:
                         block.activities[look.activity] = block.activities.get(look.activity, 0.0) + look.seconds
         limit = max(self.usual_seconds * SLOW_FACTOR, self.usual_seconds + SLOW_MARGIN)
         if max(seconds[part.start : part.stop]) <= limit:

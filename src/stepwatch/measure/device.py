@@ -49,12 +49,20 @@ class Device:
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
+    def is_capturing(self) -> bool:
+        """Whether work is being recorded into a graph, which a mark or a query would spoil."""
+        return False
+
     def fetch(self, tensor: Tensor) -> Tensor:
         """A host copy, which holds its values once any later mark is done."""
         return tensor.cpu()
 
     def make_current(self) -> None:
         """Have tensors that name no device index land here."""
+
+    def count(self) -> int:
+        """How many of its kind this machine has."""
+        return 1
 
     def name(self) -> str | None:
         return cpu_name()
@@ -121,12 +129,18 @@ class Accelerator(Device):
     def synchronize(self) -> None:
         self._api.synchronize(self.torch)
 
+    def is_capturing(self) -> bool:
+        return hasattr(self._api, "is_current_stream_capturing") and self._api.is_current_stream_capturing()
+
     def fetch(self, tensor: Tensor) -> Tensor:
         # This device's marks say nothing about a copy queued on another.
         return tensor.to("cpu", non_blocking=tensor.device == self.torch)
 
     def make_current(self) -> None:
         self._api.set_device(self.torch)
+
+    def count(self) -> int:
+        return self._api.device_count()
 
     def name(self) -> str | None:
         return self._api.get_device_name(self.torch)

@@ -51,6 +51,7 @@ class Recorder:
         self._clock, self._mark, self._asynchronous = device.clock, device.mark, device.asynchronous
         self._steps: deque[tuple[list[Lap], float, Any, Count]] = deque()
         self._previous = self.now()
+        self.began = self._previous[0]
 
     def now(self) -> tuple[float, Any]:
         time = self._clock()
@@ -64,14 +65,14 @@ class Recorder:
     def end_step(self, count: Count) -> float:
         """Returns the host's time."""
         if count[1] is not None:
-            count = self._fetched(count)
+            count = self.fetched(count)
         time = self._clock()
         self._steps.append((self.laps, time, self._mark() if self._asynchronous else time, count))
         self.laps = []
         return time
 
     def end_step_at(self, lap_count: int, count: Count) -> float:
-        """End a step in hindsight, with the first `lap_count` laps. `count` must hold no unfetched tensor."""
+        """End a step in hindsight, with the first `lap_count` laps. `count` was `fetched` before the last."""
         laps, self.laps = self.laps[:lap_count], self.laps[lap_count:]
         _, time, mark = laps[-1]
         self._steps.append((laps, time, mark, count))
@@ -124,7 +125,8 @@ class Recorder:
             previous = mark
         return phases
 
-    def _fetched(self, count: Count) -> Count:
+    def fetched(self, count: Count) -> Count:
+        """With its tokens on their way to the host, where they are once any later mark is done."""
         tokens = count.tokens
         if type(tokens) is int or not isinstance(tokens, Tensor):
             return count

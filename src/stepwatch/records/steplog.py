@@ -127,7 +127,7 @@ class Facts(msgspec.Struct, tag="facts", kw_only=True, omit_defaults=True):
     loader: Loader | None = None
     counted_at: Literal["loader", "model"] | None = None
     skipped_steps: int = 0
-    anomaly_steps: int = 0
+    anomaly_passes: int = 0
     anomaly_location: str | None = None
     notes: list[str] = []
 

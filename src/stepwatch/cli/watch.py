@@ -1,0 +1,210 @@
+"""`stepwatch watch`: throughput and a diagnosis for a script that nobody had to edit."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from rich.console import Console
+
+from stepwatch.analysis.progress import Progress, Snapshot
+from stepwatch.cli.parsing import call_with
+from stepwatch.monitor.launch import command_for, run_watched
+from stepwatch.monitor.options import ATTACHED, ProbeOptions
+from stepwatch.monitor.relay import end_like
+from stepwatch.records.environment import host_environment
+from stepwatch.records.errors import UsageError
+from stepwatch.records.files import check_writable, write_atomically
+from stepwatch.records.options import check_number
+from stepwatch.records.run import SUMMARY, Run, to_json
+from stepwatch.records.training import TrainingSummary
+from stepwatch.views.live import live_view, status_lines
+from stepwatch.views.training import print_summary
+
+USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ITS ARGUMENTS]"
+REFRESH_SECONDS = 0.5
+PATIENCE_SECONDS = 20.0
+_TAKE_A_VALUE = ("--out", "--json", "--trace")
+_HOW_STEPS_ARE_FOUND = (
+    "Steps are found by a torch.optim optimizer's step(). If the script updates its weights in another way, call"
+    " stepwatch.Meter().step(batch) in its loop."
+)
+
+
+def run(arguments: list[str]) -> int:
+    ours, theirs = split_at_script(arguments)
+
+    def watch(
+        *,
+        out: Path | None = None,
+        json: Path | None = None,
+        trace: int | None = None,
+        follow: bool = False,
+    ) -> int:
+        """Run a training script as it is, and report its throughput, where its time goes, and what to fix.
+
+        These options stand before the script's name; all that follows it is the script's. For a launcher, write
+        `stepwatch watch -- torchrun ...`.
+
+        Parameters
+        ----------
+        out
+            The run's folder. By default, a new one under .stepwatch.
+        json
+            Also write the summary to this file.
+        trace
+            Save a Perfetto trace of this many steps in the run's folder.
+        follow
+            Run nothing, and show a run that is under way: the folder named after this flag, or the latest.
+        """
+        if json is not None:
+            check_writable(json, "--json")
+        if follow:
+            if out or trace is not None or len(theirs) > 1:
+                raise UsageError("--follow takes only a run's folder and --json, as in: stepwatch watch --follow DIR")
+            return _follow(Run.open(Path(theirs[0])) if theirs else _latest_run(), json)
+        if not theirs:
+            raise UsageError("Name the script to watch, as in: stepwatch watch train.py --lr 0.1")
+        check_number("--trace", trace, whole=True, low=1, high=1000)
+        command = command_for(theirs)
+        return _watch(
+            Run.create("watch", out, arguments=["watch", *arguments]), command, trace, json and json.absolute()
+        )
+
+    return call_with(watch, "watch", ours, USAGE)
+
+
+def split_at_script(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Our options; and the script, `-m` or `--`, with all that follows."""
+    index = 0
+    while index < len(arguments) and arguments[index].startswith("-") and arguments[index] not in ("-m", "--"):
+        index += 2 if arguments[index] in _TAKE_A_VALUE else 1
+    return arguments[:index], arguments[index:]
+
+
+class _Display:
+    """The live view. Whatever goes wrong in it, the script runs on."""
+
+    def __init__(self, run: Run, *, following: bool) -> None:
+        self.snapshot: Snapshot | None = None
+        self._progress = Progress(run.folder)
+        self._view = live_view(sys.stderr, at_once=following)
+        self._due = 0.0
+        self._notice_due: float | None = None if following else time.monotonic() + PATIENCE_SECONDS
+        if hasattr(signal, "SIGTSTP") and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, self._suspend)
+
+    def tick(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + REFRESH_SECONDS
+        try:
+            self.snapshot = self._progress.update()
+            if self.snapshot is not None:
+                self._view.show(status_lines(self.snapshot))
+            elif self._notice_due is not None and time.monotonic() > self._notice_due:
+                self._notice_due = None
+                _say(f"no steps in the first {PATIENCE_SECONDS:.0f} s; still watching. {_HOW_STEPS_ARE_FOUND}")
+        except Exception as error:
+            self._due = float("inf")
+            self.close()
+            _say(f"the live view stopped after {type(error).__name__}: {error}")
+
+    def close(self) -> None:
+        self._view.close()
+
+    def _suspend(self, *_: Any) -> None:
+        """Ctrl-Z gives the shell its whole terminal back."""
+        self._view.close()
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, self._suspend)
+
+
+def _watch(run: Run, command: list[str], trace: int | None, json: Path | None) -> int:
+    display = _Display(run, following=False)
+    try:
+        status = run_watched(command, ProbeOptions(folder=str(run.folder), trace_steps=trace), display.tick)
+    finally:
+        display.close()
+    try:
+        summary = _conclude(run, status)
+        try:
+            run.write_summary(summary, json)
+        finally:
+            _print(summary, run, Console(stderr=True, highlight=False))
+    except (OSError, UsageError) as error:  # The exit status is the script's, whatever becomes of the summary.
+        _say(f"could not finish the summary: {error}")
+    return end_like(status)
+
+
+def _conclude(run: Run, status: int) -> TrainingSummary:
+    from stepwatch.analysis.training import summarize  # Loads numpy, which the script's start need not wait for.
+
+    summary = summarize(run)
+    notes, attached = summary.notes, run.folder / ATTACHED
+    if not summary.steps and not attached.exists():
+        notes = [
+            "No steps were recorded: no Python process of this command was seen to import torch. Watching needs"
+            " Stepwatch in the script's environment, and cannot reach past python -I or -E, ssh, or a container."
+        ]
+    elif not summary.steps:
+        notes = ["No steps were recorded" + (" before the script failed." if status else f". {_HOW_STEPS_ARE_FOUND}")]
+    attached.unlink(missing_ok=True)
+    environment = summary.environment or host_environment()
+    return msgspec.structs.replace(summary, exit_status=status, notes=notes, environment=environment)
+
+
+def _print(summary: TrainingSummary, run: Run, console: Console) -> None:
+    console.print()
+    print_summary(summary, console)
+    folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder
+    traces = sorted(run.folder.glob("trace-rank-*.json"))
+    lines = [f"Trace: {folder / traces[0].name} (open it at ui.perfetto.dev)"] if traces else []
+    console.print("\n".join([*lines, f"Saved in {folder}"]), markup=False, emoji=False, soft_wrap=True, style="dim")
+
+
+def _latest_run() -> Run:
+    for run in Run.saved():
+        if run.manifest.command in ("watch", "meter", "fit"):
+            return run
+    raise UsageError("There is no training run under .stepwatch here. Name its folder: stepwatch watch --follow DIR")
+
+
+def _follow(run: Run, json: Path | None) -> int:
+    from stepwatch.analysis.training import summarize
+
+    if run.manifest.command not in ("watch", "meter", "fit"):
+        raise UsageError(f"{run.folder} is a run of {run.manifest.command}, which has no training to follow.")
+    display = _Display(run, following=True)
+    try:
+        display.tick()
+        if display.snapshot is None and not _is_over(run, None):
+            _say("waiting for the run's first step.")
+        while not _is_over(run, display.snapshot):
+            time.sleep(REFRESH_SECONDS / 2)
+            display.tick()
+    finally:
+        display.close()
+    summary = summarize(run)
+    if json is not None:
+        write_atomically(json, to_json(summary))
+    _print(summary, run, Console(highlight=False))
+    return 0
+
+
+def _is_over(run: Run, snapshot: Snapshot | None) -> bool:
+    if snapshot is None:
+        return (run.folder / SUMMARY).exists()
+    if run.manifest.command == "watch" and (run.folder / SUMMARY).exists():
+        return True
+    return not any(rank.is_running() for rank in snapshot.ranks)
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        print(f"stepwatch: {message}", file=sys.stderr, flush=True)

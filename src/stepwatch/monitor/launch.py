@@ -1,0 +1,74 @@
+"""Running a command with the probe in every Python process that it starts."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+
+from stepwatch.monitor.options import VARIABLE, ProbeOptions
+from stepwatch.monitor.relay import Relay
+from stepwatch.records.errors import UsageError
+from stepwatch.records.files import missing_file
+
+BOOT = Path(__file__).with_name("boot")
+TICK_SECONDS = 0.1
+
+
+def command_for(words: list[str]) -> list[str]:
+    """The command line for `SCRIPT ...`, `-m MODULE ...` or `-- COMMAND ...`."""
+    first, rest = words[0], words[1:]
+    if first == "--":
+        if not rest:
+            raise UsageError("Name a command after --, as in: stepwatch watch -- torchrun train.py")
+        if not rest[0].endswith(".py"):
+            return [_program(rest[0]), *rest[1:]]
+        first, rest = rest[0], rest[1:]
+    if first == "-m":
+        if not rest:
+            raise UsageError("Name a module after -m, as in: stepwatch watch -m package.train")
+        package = rest[0].partition(".")[0]
+        if not package or not (PathFinder.find_spec(package, [str(Path.cwd())]) or find_spec(package)):
+            raise UsageError(f"There is no module named {rest[0]!r} here or among the installed packages.")
+    elif not Path(first).exists():
+        if not first.endswith(".py") and _find_program(first):
+            raise UsageError(f"{first} is a command, not a script. Put -- before it: stepwatch watch -- {first} ...")
+        raise missing_file(Path(first), "script")
+    return [sys.executable, first, *rest]
+
+
+def _find_program(name: str) -> str | None:
+    # Beside our own Python too, for an environment that was not activated.
+    return shutil.which(name) or shutil.which(name, path=str(Path(sys.executable).parent))
+
+
+def _program(name: str) -> str:
+    if (found := _find_program(name)) is None:
+        raise UsageError(f"The command {name} was not found, or is not executable.")
+    return found
+
+
+def run_watched(command: list[str], options: ProbeOptions, tick: Callable[[], None]) -> int:
+    """Run to the end on our own stdin, stdout and stderr, calling `tick` meanwhile. Below 0, the result is a signal."""
+    paths = [str(BOOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), VARIABLE: msgspec.json.encode(options).decode()}
+    relay = Relay()
+    try:
+        try:
+            script = subprocess.Popen(command, env=environment, close_fds=False)
+        except OSError as error:
+            raise UsageError(f"Cannot run {command[0]}: {error.strerror}.") from None
+        relay.serve(script)
+        while True:
+            try:
+                return script.wait(TICK_SECONDS)
+            except subprocess.TimeoutExpired:
+                relay.pass_on()
+                tick()
+    finally:
+        relay.close()

@@ -1,0 +1,57 @@
+"""What the probe knows of the modules that a script calls directly, and of its optimizers. Keeps neither alive."""
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+
+class Model:
+    def __init__(self, module: nn.Module, forget: Any) -> None:
+        self.reference = weakref.ref(module, forget)
+        self.has_weights = next(module.parameters(), None) is not None
+        """Losses, metrics and transforms are modules too."""
+        time_first = (child for child in module.modules() if getattr(child, "batch_first", None) is False)
+        child = next(time_first, None) if self.has_weights else None
+        self.time_first = None if child is None else weakref.ref(child)
+        """A layer that takes (time, batch, features), which leaves the layout of the model's own input in doubt."""
+        self.trained: tuple[int, bool] = (-1, False)
+        self._last_step_without_gradients = -1
+        self._routine = True
+
+    def is_routine(self, step: int) -> bool:
+        """Note a call without gradients. One that the step before also had is part of training, as a teacher's is."""
+        if step != self._last_step_without_gradients:
+            self._routine = step == self._last_step_without_gradients + 1
+            self._last_step_without_gradients = step
+        return self._routine
+
+
+class Models:
+    def __init__(self) -> None:
+        self.optimizers: dict[int, weakref.ref[Any]] = {}
+        self._models: dict[int, Model] = {}
+        self._optimizers_made = 0
+
+    def of(self, module: nn.Module) -> Model:
+        key = id(module)  # A module need not be hashable.
+        model = self._models.get(key)
+        if model is None:
+            model = self._models[key] = Model(module, lambda _: self._models.pop(key, None))
+        return model
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        key = id(optimizer)
+        self.optimizers[key] = weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None))
+        self._optimizers_made += 1
+
+    def parameters(self) -> list[Any]:
+        """Of all the optimizers."""
+        groups = [getattr(reference(), "param_groups", ()) for reference in list(self.optimizers.values())]
+        return [parameter for each in groups for group in each for parameter in group["params"]]
+
+    def is_trained(self, model: Model, module: nn.Module) -> bool:
+        if model.trained[0] != self._optimizers_made:
+            trained = set(map(id, self.parameters()))
+            model.trained = (self._optimizers_made, any(id(each) in trained for each in module.parameters()))
+        return model.trained[1]
