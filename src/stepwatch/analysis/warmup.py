@@ -19,9 +19,9 @@ def is_steady(step_seconds: Sequence[float]) -> bool:
 
 
 def drift(step_seconds: Sequence[float]) -> float | None:
-    """How much slower (or, below 0, faster) a window ends than it starts; None unless that is a clear trend.
+    """How much slower (or, below 0, faster) a window ends than it starts; None unless that is clear.
 
-    Every quarter must go the same way, so that a burst of noise in one half is not taken for one.
+    A burst of noise must not pass for it: either every quarter goes the same way, or the halves are far apart.
     """
     quarter = len(step_seconds) // 4
     if quarter < 2:
@@ -32,7 +32,8 @@ def drift(step_seconds: Sequence[float]) -> float | None:
     moves = [later / earlier - 1 for earlier, later in pairwise(levels)]
     one_way = all(move > 0.02 for move in moves) or all(move < -0.02 for move in moves)
     change, noise = _change(step_seconds)
-    return levels[-1] / levels[0] - 1 if one_way and abs(change) > max(0.1, 4 * noise) else None
+    is_clear = abs(change) > max(0.1 if one_way else 0.3, 4 * noise)
+    return (levels[-1] / levels[0] - 1 if one_way else change) if is_clear else None
 
 
 def _change(series: Sequence[float]) -> tuple[float, float]:

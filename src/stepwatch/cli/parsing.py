@@ -12,7 +12,7 @@ from stepwatch.records.errors import UsageError
 from stepwatch.records.settings import Settings
 
 
-def call_with(command: Callable[..., int], name: str, arguments: list[str], usage: str) -> int:
+def call_with(command: Callable[..., int], name: str, arguments: list[str], usage: str, **unparsed: Any) -> int:
     """Parse `arguments` by the command's signature and docstring, and call it; or print its help."""
     app = App(
         name=f"stepwatch {name}",
@@ -26,7 +26,7 @@ def call_with(command: Callable[..., int], name: str, arguments: list[str], usag
         function, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
     except CycloptsError as error:
         raise UsageError(str(error).strip()) from None
-    return function(*bound.args, **bound.kwargs) or 0
+    return function(*bound.args, **bound.kwargs, **(unparsed if function is command else {})) or 0
 
 
 def flags_of(options: type, group: str) -> Any:

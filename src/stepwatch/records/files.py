@@ -63,7 +63,7 @@ def _decode(data: bytes) -> str:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is wholly on disk."""
-    if _is_stream(path):
+    if is_stream(path):
         with path.open("ab") as stream:
             yield stream
         return
@@ -88,7 +88,7 @@ def check_writable(path: Path, option: str) -> None:
     """Refuse an output file before any work starts. Makes missing folders, and leaves the file itself alone."""
     if path.is_dir():
         raise UsageError(f"{option} {path} is a folder. Give the name of a file.")
-    if _is_stream(path):
+    if is_stream(path):
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,7 +102,7 @@ def check_writable(path: Path, option: str) -> None:
         raise UsageError(f"Cannot write {option} {path}: it is read-only. Choose another place.")
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """/dev/null, /dev/stdout and pipes are written to, never replaced."""
     return path.as_posix() in ("/dev/stdout", "/dev/stderr") or (path.exists() and not path.is_file())
 

@@ -1,0 +1,69 @@
+"""Watching workers' memory from outside, so that a trial is stopped before the machine runs out."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+DEFAULT_SHARE = 0.8
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class MemoryWatch:
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit or int(DEFAULT_SHARE * available_memory())
+        self._descendants: list[psutil.Process] = []
+        self._next_search = time.monotonic() + 0.5
+
+    def is_exceeded(self, processes: Sequence[psutil.Process]) -> bool:
+        # Finding children reads every process on the machine, which is too much to do beside a timing on each poll.
+        if time.monotonic() > self._next_search:
+            self._next_search = time.monotonic() + 2
+            with suppress(psutil.Error):
+                self._descendants = [child for process in processes for child in process.children(recursive=True)]
+        own = sum(map(_resident, processes))
+        if own + sum(map(_resident, self._descendants)) <= self.limit:
+            return False
+        # Loader workers share most of their pages with their parent. Telling which is slow, so it comes last.
+        return own + sum(map(_private, self._descendants)) > self.limit
+
+
+def available_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
+    """What the machine has free, or what a container or Slurm job has left, if that is less."""
+    amounts = [psutil.virtual_memory().available]
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in ("", "memory"):
+                root, inner = cgroups / controllers, Path(group.lstrip("/"))
+                amounts += [left for part in (inner, *inner.parents) if (left := _left_in(root / part)) is not None]
+    return min(amounts)
+
+
+def _left_in(group: Path) -> int | None:
+    for limit, usage, cache in (
+        ("memory.max", "memory.current", "inactive_file"),
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ):
+        with suppress(OSError, ValueError):  # No such file, or "max".
+            left = int((group / limit).read_text()) - int((group / usage).read_text())
+            with suppress(OSError, KeyError):  # The kernel gives cached files up before it kills.
+                left += int(dict(map(str.split, (group / "memory.stat").read_text().splitlines()))[cache])
+            return max(left, 1)
+    return None
+
+
+def _resident(process: psutil.Process) -> int:
+    try:
+        return process.memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def _private(process: psutil.Process) -> int:
+    try:
+        return process.memory_full_info().uss
+    except psutil.Error:
+        return 0

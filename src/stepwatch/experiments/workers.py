@@ -1,0 +1,271 @@
+"""Handles on worker processes. Errors, death, hangs and excess memory all come back as data."""
+
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import cloudpickle
+import msgspec
+import psutil
+
+from stepwatch.experiments.memory import MemoryWatch
+from stepwatch.records.messages import Failure, Job, Message, decode, encode
+from stepwatch.views.numbers import size
+
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+POLL_SECONDS = 0.05
+_IMPORT_SECONDS = 600
+_KEPT_OUTPUT_BYTES = 100_000
+# -P keeps the working directory off the path, where a user's random.py would replace the standard one.
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from stepwatch.worker.server import main; main(sys.argv[2:])"
+_PACKAGE = Path(__file__).parents[1]
+
+OnProgress = Callable[[dict[str, Any]], None]
+
+
+class Worker:
+    """One separately started interpreter, which runs one job at a time, each in a fresh process."""
+
+    def __init__(self, preload: Sequence[str], log: BinaryIO) -> None:
+        """`log`, opened for appending, takes all that the interpreter and its jobs print."""
+        self._preload, self._log = preload, log
+        self._server: subprocess.Popen[bytes] | None = None
+        self._job: psutil.Process | None = None
+        self._ready = self._forks = self._busy = False
+
+    def launch(self) -> None:
+        """Start importing, unless that is done or under way."""
+        if self._server is not None and self._server.poll() is None:
+            return
+        self.close()
+        command = [sys.executable, "-P", "-c", _BOOT, str(_PACKAGE.parent), str(os.getpid()), START_METHOD]
+        # A session of its own: Ctrl-C goes to the manager alone, which then ends the workers.
+        self._server = subprocess.Popen(
+            [*command, *self._preload],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        threading.Thread(target=_read_messages, args=(self._server, self._inbox), daemon=True).start()
+
+    def wait_until_ready(self) -> None:
+        """If the interpreter dies instead, its next job reports that."""
+        self.launch()
+        if not self._ready:
+            with suppress(queue.Empty):
+                message = self._inbox.get(timeout=_IMPORT_SECONDS)
+                self._ready, self._forks = True, message.body is True
+                if message.kind != "ready":
+                    self._inbox.put(message)
+
+    def begin(self, function: str, argument: object) -> None:
+        self.wait_until_ready()
+        if self._forks:
+            self.take_output()
+        self._busy = True
+        search_path = [str(Path(entry).absolute()) for entry in sys.path]
+        self.send("job", Job(function, cloudpickle.dumps(argument), search_path))
+
+    def send(self, kind: str, body: object = None) -> None:
+        assert self._server is not None and self._server.stdin is not None
+        self._heard = time.monotonic()
+        with suppress(OSError):  # It has died, which `poll` reports.
+            self._server.stdin.write(encode(kind, body))
+            self._server.stdin.flush()
+
+    def poll(self, wait: float, timeout: float, on_progress: OnProgress) -> Message | Failure | None:
+        """The job's answer or failure, or None while it is still at work."""
+        try:
+            message = self._inbox.get(timeout=wait)
+        except queue.Empty:
+            return self._hang(timeout) if time.monotonic() - self._heard > timeout else None
+        self._heard = time.monotonic()
+        if message.kind == "started":
+            with suppress(psutil.Error):
+                self._job = psutil.Process(message.body)
+        elif message.kind == "progress":
+            on_progress(message.body)
+        elif message.kind == "failure":
+            return msgspec.convert(message.body, Failure)
+        elif message.kind in ("exit", "gone"):
+            self._busy = False
+            return self._death(message.body)
+        else:
+            return message
+        return None
+
+    @property
+    def process(self) -> psutil.Process | None:
+        return self._job
+
+    def finish(self) -> None:
+        """End the job, however far it has come, and wait until its memory is free."""
+        while self._busy and self._forks:
+            _kill_tree(self._job)
+            message = self._inbox.get()
+            if message.kind == "started":
+                with suppress(psutil.Error):
+                    self._job = psutil.Process(message.body)
+            self._busy = message.kind not in ("exit", "gone")
+        _kill_tree(self._job)
+        self._job = None
+        if not self._forks:
+            self.close()
+
+    def close(self) -> None:
+        _kill_tree(self._job)
+        if self._server is not None:
+            if self._server.poll() is None:
+                with suppress(psutil.Error):
+                    _kill_tree(psutil.Process(self._server.pid))
+            self._server.wait()
+            with suppress(OSError):
+                self._server.stdin.close()  # type: ignore[union-attr]
+        self._server = self._job = None
+        self._ready = self._forks = self._busy = False
+
+    def take_output(self) -> bytes:
+        output = self._read_log()
+        self._log.truncate(self._log.seek(0))
+        return output
+
+    def _read_log(self) -> bytes:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _KEPT_OUTPUT_BYTES))
+        return self._log.read()
+
+    def _hang(self, timeout: float) -> Failure:
+        if self._job is not None and hasattr(signal, "SIGUSR1"):
+            with suppress(psutil.Error):
+                self._job.send_signal(signal.SIGUSR1)
+                time.sleep(0.3)  # For it to write where it is.
+        return Failure(
+            "timeout", f"No progress for {timeout:g} s. If it is only slow, raise --timeout.", self._output()
+        )
+
+    def _death(self, status: int) -> Failure:
+        if status == -9:
+            return Failure("out_of_memory", "Killed by the operating system, as happens when memory runs out.")
+        cause = f"exited with status {status}"
+        with suppress(ValueError):
+            cause = f"was ended by {signal.Signals(-status).name}"
+        return Failure("crash", f"The worker {cause}.", self._output())
+
+    def _output(self) -> str | None:
+        """The end of what the job wrote, where a crash or a hang leaves its stack."""
+        lines = self._read_log().decode(errors="replace").splitlines()
+        plumbing = rf'{re.escape(str(_PACKAGE))}|"<(string|frozen)|_call_impl$|^Extension modules:'
+        return "\n".join([line for line in lines if not re.search(plumbing, line)][-40:]).strip() or None
+
+
+class Workers:
+    """Interpreters by number. Forks of one share its memory layout, so repeats take different ones."""
+
+    def __init__(self, count: int, preload: Sequence[str]) -> None:
+        self._logs: list[Any] = [tempfile.TemporaryFile("a+b", buffering=0) for _ in range(count)]  # noqa: SIM115
+        self._all = [Worker(preload, log) for log in self._logs]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker, log in zip(self._all, self._logs, strict=True):
+            worker.close()
+            log.close()
+
+    def __getitem__(self, number: int) -> Worker:
+        return self._all[number % len(self._all)]
+
+    def launch(self) -> None:
+        """Where they can be used again, start them side by side."""
+        for worker in self._all if START_METHOD == "fork" else ():
+            worker.launch()
+
+    def settle(self) -> None:
+        """Wait for all imports, none of which may run beside a timing."""
+        for worker in self._all if START_METHOD == "fork" else ():
+            worker.wait_until_ready()
+
+
+def run_jobs(
+    jobs: Sequence[tuple[Worker, object]],
+    function: str,
+    *,
+    timeout: float,
+    memory_limit: int | None = None,
+    on_progress: OnProgress = lambda progress: None,
+) -> list[Any] | Failure:
+    """Run one job on each worker, as ranks do, until all have answered or one fails."""
+    workers = [worker for worker, _ in jobs]
+    for worker in workers:
+        worker.launch()
+    for worker, argument in jobs:
+        worker.begin(function, argument)
+    outcome = await_answers(workers, timeout=timeout, memory_limit=memory_limit, on_progress=on_progress)
+    for worker in workers:
+        worker.finish()
+    return outcome
+
+
+def await_answers(
+    workers: Sequence[Worker], *, timeout: float, memory_limit: int | None, on_progress: OnProgress
+) -> list[Any] | Failure:
+    memory = MemoryWatch(memory_limit)
+    answers: dict[int, Any] = {}
+    failures: dict[int, Failure] = {}
+    give_up = float("inf")
+    while len(answers) + len(failures) < len(workers) and time.monotonic() < give_up:
+        for rank, worker in enumerate(workers):
+            if rank in answers or rank in failures:
+                continue
+            outcome = worker.poll(POLL_SECONDS / len(workers), timeout, on_progress if rank == 0 else lambda _: None)
+            if isinstance(outcome, Failure):
+                failures[rank] = outcome
+                give_up = min(give_up, time.monotonic() + 0.5)  # The others fail in its wake; find the cause.
+            elif outcome is not None:
+                answers[rank] = outcome.body
+        if not failures and memory.is_exceeded([worker.process for worker in workers if worker.process]):
+            return over_limit(memory.limit)
+    if not failures:
+        return [answers[rank] for rank in range(len(workers))]
+    rank = min(failures, key=lambda rank: _is_an_echo(failures[rank]))
+    prefix = f"Rank {rank}: " if len(workers) > 1 else ""
+    return msgspec.structs.replace(failures[rank], message=prefix + failures[rank].message)
+
+
+def over_limit(limit: int) -> Failure:
+    return Failure("out_of_memory", f"Out of memory: stopped at the limit of {size(limit)} (--memory-limit).")
+
+
+def _is_an_echo(failure: Failure) -> bool:
+    """A rank's complaint that another has gone."""
+    return re.search(r"gloo|NCCL|Connection (closed|reset)", failure.message) is not None
+
+
+def _read_messages(server: subprocess.Popen[bytes], inbox: queue.SimpleQueue[Message]) -> None:
+    assert server.stdout is not None
+    with server.stdout as lines:
+        for line in lines:
+            if message := decode(line):
+                inbox.put(message)
+    inbox.put(Message("gone", server.wait()))
+
+
+def _kill_tree(process: psutil.Process | None) -> None:
+    if process is None:
+        return
+    with suppress(psutil.Error):
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.Error):
+                member.kill()

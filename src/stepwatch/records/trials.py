@@ -1,0 +1,105 @@
+"""One trial of `bench`: what a worker is asked, and the raw figures that it brings back."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from stepwatch.records.environment import Environment
+from stepwatch.records.flops import FlopCount, Peak
+from stepwatch.records.messages import Failure
+from stepwatch.records.settings import Settings
+from stepwatch.records.workloads import WorkloadName, WorkloadOptions
+
+TRIALS = "trials.jsonl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How long to run. A step count that is None is chosen from the step's own speed."""
+
+    warmup_steps: int | None = None
+    steps: int | None = None
+    seconds: float = 1.0
+    phases: bool = False
+    """Time the phases even where that adds to a very short step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialOrder:
+    name: WorkloadName
+    options: WorkloadOptions
+    settings: Settings
+    mode: str
+    batch_size: int | None
+    schedule: Schedule = Schedule()
+    repeat: int = 0
+    strict: bool = True
+    """Refuse an option that this workload does not read."""
+    with_loader: bool = False
+    find_peak: bool = False
+    device_memory_limit: int | None = None
+    rank: int = 0
+    ranks: int = 1
+    rendezvous: str | None = None
+
+
+class Window(msgspec.Struct, kw_only=True):
+    """Consecutive timed steps, with a sync before the first and after the last."""
+
+    seconds: float
+    step_seconds: list[float]
+    samples: int | None
+    tokens: int | None = None
+    token_slots: int | None = None
+    phase_seconds: dict[str, float] = {}
+
+
+class Timing(msgspec.Struct, kw_only=True):
+    window: Window
+    first_step_seconds: float
+    warmup_steps: int
+    warmup_seconds: float
+    settled: bool
+    """Whether steps had stopped getting faster when the timing began."""
+    drift: float | None = None
+    skipped_steps: int = 0
+
+
+class Measurement(msgspec.Struct, kw_only=True):
+    environment: Environment
+    model_class: str
+    parameters: int
+    samples_per_batch: int | None
+    input_size: list[int] | None = None
+    seq_len: int | None = None
+    optimizer: str | None = None
+    tf32: dict[str, bool] = {}
+    build_seconds: float | None = None
+    compile_seconds: float | None = None
+    timing: Timing | None = None
+    loader: Window | None = None
+    peak_memory_bytes: int | None = None
+    baseline_memory_bytes: int | None = None
+    flops_per_step: float | None = None
+    forward_flops_per_sample: float | None = None
+    activations_per_sample: float | None = None
+    counting_seconds: float | None = None
+    profile: FlopCount | None = None
+    peak: Peak | None = None
+    notes: list[str] = []
+
+
+class Trial(msgspec.Struct, kw_only=True):
+    """A line of trials.jsonl."""
+
+    workload: str
+    source_digest: str | None = None
+    """Of the user's file. A trial of an earlier version of it is not resumed."""
+    mode: str
+    batch_size_asked: int | None
+    batch_size: int | None
+    ranks: int = 1
+    wall_seconds: float
+    measurements: list[Measurement] = []
+    """One for each rank; none after a failure."""
+    failure: Failure | None = None

@@ -1,0 +1,248 @@
+"""A `bench` summary as text: every figure for one workload, a sorted table for several."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+
+from stepwatch.records.bench import PROFILES, BenchResult, Summary
+from stepwatch.records.settings import Settings
+from stepwatch.views.numbers import UNKNOWN, duration, flop_rate, number, percent, size
+from stepwatch.views.text import aligned, printable
+
+Figure = tuple[str, Callable[[BenchResult], str]]
+_BAR_WIDTH = 12
+
+
+def render_bench(summary: Summary) -> str:
+    done = [result for result in summary.results if result.error is None]
+    is_one = len({(result.workload, result.batch_size_asked) for result in summary.results}) == 1
+    detail = bool(summary.options.get("detail"))
+    if not done:
+        body = []
+    elif done[0].mode in PROFILES:
+        body = _profiles(done, modules=is_one or detail)
+    elif is_one:
+        body = [[_title(done)], _side_by_side(done)]
+    else:
+        by_mode = {mode: [result for result in done if result.mode == mode] for mode in ("inference", "train")}
+        body = [_table(results, detail) for results in by_mode.values() if results]
+    blocks = [*body, _remarks(summary, named=not is_one), _conditions(summary, done)]
+    return printable("\n\n".join("\n".join(lines) for lines in blocks if lines))
+
+
+def _title(results: Sequence[BenchResult]) -> str:
+    first = results[0]
+    parts = [_shape(first) != UNKNOWN and f"input {_shape(first)}", f"{_parameters(first)} parameters"]
+    parts.append(first.gmacs and f"{_macs(first.gmacs)} a sample")
+    name = first.workload if not first.workload.startswith("hf:") else f"{first.workload} ({first.model_class})"
+    return f"{name}: {', '.join(part for part in parts if isinstance(part, str))}"
+
+
+def _side_by_side(results: Sequence[BenchResult]) -> list[str]:
+    figures: list[Figure] = [
+        ("Batch size", _batch),
+        ("Samples/s", _rate),
+        ("  95% interval", _interval),
+        ("  with the real loader", _loader_rate),
+        ("  on one rank", lambda r: number(r.single_rank_samples_per_sec)),
+        ("Scaling efficiency", lambda r: percent(r.scaling_efficiency)),
+        ("Tokens/s", _token_rate),
+        ("  with padding", lambda r: UNKNOWN if r.token_slots_per_sec == r.tokens_per_sec else _slot_rate(r)),
+        ("Step time", lambda r: _ms(r.step_time_ms)),
+        ("  median", lambda r: _ms(r.step_time_median_ms)),
+        ("  95th percentile", lambda r: _ms(r.step_time_p95_ms)),
+        ("  forward", lambda r: _ms(r.forward_ms)),
+        ("  backward", lambda r: _ms(r.backward_ms)),
+        (f"  optimizer ({results[-1].optimizer})", lambda r: _ms(r.optimizer_ms)),
+        ("First step", lambda r: duration(r.first_step_sec)),
+        ("Compiling", lambda r: duration(r.compile_sec)),
+        ("Peak memory", lambda r: size(r.peak_memory_bytes)),
+        ("Arithmetic", lambda r: flop_rate(r.flops_per_sec)),
+        ("  of peak", lambda r: percent(r.utilisation)),
+    ]
+    rows = [[title, *map(figure, results)] for title, figure in _known(figures, results)]
+    return aligned([["", *(result.mode.capitalize() for result in results)], *rows])
+
+
+def _table(results: list[BenchResult], detail: bool) -> list[str]:
+    best: dict[str, float] = defaultdict(float)
+    for result in results:
+        best[result.workload] = max(best[result.workload], result.samples_per_sec or 0)
+    # A workload's batch sizes stay together and in order, so that speed can be read against memory.
+    results.sort(key=lambda result: (-best[result.workload], result.workload, result.batch_size or 0))
+    figures: list[Figure] = [
+        (results[0].mode.capitalize(), lambda r: r.workload),
+        ("Input", _shape),
+        ("Batch", _batch),
+        ("Samples/s", _rate),
+        ("95% interval", _interval),
+        ("Real loader", _loader_rate),
+        ("Scaling", lambda r: percent(r.scaling_efficiency)),
+        ("Tokens/s", _token_rate),
+        ("Step", lambda r: _ms(r.step_time_ms)),
+    ]
+    if detail:
+        figures += [
+            ("p95", lambda r: _ms(r.step_time_p95_ms)),
+            ("Forward", lambda r: _ms(r.forward_ms)),
+            ("Backward", lambda r: _ms(r.backward_ms)),
+            ("Optimizer", lambda r: _ms(r.optimizer_ms)),
+        ]
+    figures += [("Compiling", lambda r: duration(r.compile_sec)), ("Memory", lambda r: size(r.peak_memory_bytes))]
+    several_sizes = len(best) < len(results)
+    if several_sizes:
+        figures.append(
+            ("Speed", lambda r: "#" * round(_BAR_WIDTH * (r.samples_per_sec or 0) / (best[r.workload] or 1)))
+        )
+    else:
+        figures += [("Of peak", lambda r: percent(r.utilisation)), ("Parameters", _parameters)]
+    return _columns(figures, results, last_left=several_sizes)
+
+
+def _profiles(results: list[BenchResult], *, modules: bool) -> list[list[str]]:
+    results.sort(key=lambda result: -(result.gmacs or 0))
+    figures: list[Figure] = [
+        ("Per sample", lambda r: r.workload),
+        ("Input", _shape),
+        ("Parameters", lambda r: _count(r.parameters, 4)),
+        ("Forward", lambda r: _macs(r.gmacs)),
+        ("Activations", lambda r: _count(r.macts and r.macts * 1e6, 4)),
+        ("Training step", _training_flops),
+    ]
+    blocks = [_columns(figures, results)]
+    for result in results if modules else ():
+        if result.profile is not None:
+            blocks.append([f"{result.workload}, batch of {result.batch_size}:", result.profile.table()])
+    return blocks
+
+
+def _columns(figures: list[Figure], results: Sequence[BenchResult], *, last_left: bool = False) -> list[str]:
+    figures = _known(figures, results)
+    rows = [[title for title, _ in figures], *([figure(result) for _, figure in figures] for result in results)]
+    return aligned(rows, left=(0, len(figures) - 1) if last_left else (0,))
+
+
+def _known(figures: list[Figure], results: Sequence[BenchResult]) -> list[Figure]:
+    return [(title, figure) for title, figure in figures if any(figure(result) != UNKNOWN for result in results)]
+
+
+def _remarks(summary: Summary, *, named: bool) -> list[str]:
+    """Each remark once, with the rows that it is about."""
+    about: dict[str, list[str]] = defaultdict(list)
+    for result in summary.results:
+        row = f"{result.workload} {result.mode}" if named else result.mode
+        if len(summary.options.get("batch_size") or ()) > 1:
+            row += f" at batch {result.batch_size_asked}"
+        for remark in [*_loader_gap(result), *result.notes, *([result.error] if result.error else [])]:
+            about[remark].append(f"FAILED {row}" if remark == result.error else row)
+    lines = []
+    for remark, rows in about.items():
+        is_general = len(rows) == len(summary.results) and not rows[0].startswith("FAILED")
+        lines.append(remark if is_general else f"{', '.join(rows)}: {remark}")
+    return lines + ([] if summary.complete else ["Interrupted. Run the same command with --resume to finish."])
+
+
+def _loader_gap(result: BenchResult) -> list[str]:
+    """Only where the intervals do not overlap; or, without intervals, where the gap is past any noise."""
+    loader, model = result.loader_samples_per_sec, result.samples_per_sec
+    if not loader or not model:
+        return []
+    if (result.loader_samples_per_sec_high or loader * 1.25) >= (result.samples_per_sec_low or model):
+        return []
+    return [f"The loader costs {percent(1 - loader / model)} of the speed that the model can reach."]
+
+
+def _conditions(summary: Summary, done: Sequence[BenchResult]) -> list[str]:
+    environment, defaults = summary.environment, asdict(Settings())
+    on_host = environment.device == "cpu"
+    parts = [environment.device_name or environment.device or "", f"torch {environment.torch}"]
+    timed = [result for result in done if result.steps]
+    if not timed:
+        return [f"Saved in {summary.folder}"]
+    if on_host:
+        parts.insert(1, f"{timed[0].threads} thread{'s' * (timed[0].threads != 1)}")
+    parts.append(summary.settings["precision"])
+    if summary.settings["precision"] == "float32" and (tf32 := [k for k, on in (timed[0].tf32 or {}).items() if on]):
+        parts.append(f"TF32 for {' and '.join(tf32)}")
+    shown_above = {"device", "threads", "precision", "tf32", *(["cudnn_benchmark"] if on_host else [])}
+    for name, value in summary.settings.items():
+        if value != defaults.get(name) and name not in shown_above:
+            parts.append(name if value is True else f"{name}={value}")
+    repeats = max(result.repeats for result in timed)
+    method = f"{repeats} fresh processes each." if repeats > 1 else "One process each: --repeats 3 gives an interval."
+    memory = "Memory is the whole process's." if on_host else "Memory is the device's."
+    peaks = [result for result in timed if result.peak_flops_per_sec]
+    peak = f" Peak: {flop_rate(peaks[0].peak_flops_per_sec)} ({peaks[0].peak_source})." if peaks else ""
+    return [", ".join(parts), f"{method} {memory}{peak}", f"Saved in {summary.folder}"]
+
+
+def _relative_error(result: BenchResult) -> float:
+    low, high = result.samples_per_sec_low, result.samples_per_sec_high
+    return (high - low) / (high + low) if low and high else 0
+
+
+def _as_precise_as_the_rate(value: float | None, result: BenchResult) -> str:
+    return number(value, value and value * _relative_error(result))
+
+
+def _rate(result: BenchResult) -> str:
+    return _as_precise_as_the_rate(result.samples_per_sec, result)
+
+
+def _token_rate(result: BenchResult) -> str:
+    return _as_precise_as_the_rate(result.tokens_per_sec, result)
+
+
+def _slot_rate(result: BenchResult) -> str:
+    return _as_precise_as_the_rate(result.token_slots_per_sec, result)
+
+
+def _loader_rate(result: BenchResult) -> str:
+    rate, high = result.loader_samples_per_sec, result.loader_samples_per_sec_high
+    return number(rate, high - rate if rate and high else None)
+
+
+def _interval(result: BenchResult) -> str:
+    if result.samples_per_sec_low is None:
+        return UNKNOWN
+    ends = (result.samples_per_sec_low, result.samples_per_sec_high)
+    return " to ".join(_as_precise_as_the_rate(end, result) for end in ends)
+
+
+def _batch(result: BenchResult) -> str:
+    text = UNKNOWN if result.batch_size is None else str(result.batch_size)
+    return text if result.ranks == 1 else f"{result.ranks} × {text}"
+
+
+def _shape(result: BenchResult) -> str:
+    if result.seq_len:
+        return f"{result.seq_len} tokens"
+    return "×".join(map(str, result.input_size)) if result.input_size else UNKNOWN
+
+
+def _ms(milliseconds: float | None) -> str:
+    return duration(milliseconds and milliseconds / 1000)
+
+
+def _parameters(result: BenchResult) -> str:
+    return _count(result.parameters, 3)
+
+
+def _macs(gmacs: float | None) -> str:
+    return UNKNOWN if gmacs is None else _count(gmacs * 1e9, 3, "MACs")
+
+
+def _training_flops(result: BenchResult) -> str:
+    return (
+        _count(result.flops_per_step / result.batch_size, 3, "FLOPs")
+        if result.flops_per_step and result.batch_size
+        else UNKNOWN
+    )
+
+
+def _count(value: float | None, digits: int, unit: str = "") -> str:
+    if value is None:
+        return UNKNOWN
+    scales = [(1e12, "T"), (1e9, "G" if unit else "B"), (1e6, "M"), (1e3, "k")]
+    scale, prefix = next((entry for entry in scales if value >= entry[0] * 0.9995), (1, ""))
+    return f"{value / scale:.{digits}g} {prefix}{unit}".rstrip()

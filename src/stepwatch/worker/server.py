@@ -1,0 +1,118 @@
+"""An interpreter that has imported torch, and gives each job a fresh process.
+
+On Linux it forks one, which is nearly free. Elsewhere it runs a single job itself and exits.
+"""
+
+import faulthandler
+import gc
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import psutil
+
+from stepwatch.records.messages import Job
+from stepwatch.worker.channel import Channel
+from stepwatch.worker.failures import describe_failure
+
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def main(arguments: list[str]) -> None:
+    manager, start_method, *modules = arguments
+    channel = Channel()
+    faulthandler.enable()
+    _preload(modules)
+    forks = start_method == "fork" and _is_safe_to_fork()
+    with suppress(BrokenPipeError):
+        channel.send("ready", forks)
+        while message := channel.receive():
+            if message.kind != "job":  # A request that the last job did not live to read.
+                continue
+            job = msgspec.convert(message.body, Job)
+            if not forks:
+                threading.Thread(target=_exit_with, args=(int(manager),), daemon=True).start()
+                _run(job, channel)
+            child = os.fork()
+            if child == 0:
+                os.setpgid(0, 0)
+                _run(job, channel)
+            channel.send("exit", _wait_for(child, channel))
+    os._exit(0)  # Tearing torch down takes a second, and there is nothing to save.
+
+
+def _preload(modules: list[str]) -> None:
+    # Some libraries ask whether CUDA is there when imported. Asked this way, it can still be used after a fork.
+    ours = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
+    for module in modules:
+        with suppress(Exception):  # The job imports it again, and reports the error.
+            import_module(module)
+    if ours:
+        del os.environ[_NVML_CHECK]
+    gc.freeze()  # Or a child's first full collection would copy every page, in the middle of a step.
+
+
+def _is_safe_to_fork() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is None or not (torch.cuda.is_initialized() or torch.xpu.is_initialized())
+
+
+def _run(job: Job, channel: Channel) -> NoReturn:
+    try:
+        with suppress(OSError):  # If the machine runs out of memory, let the kernel pick this process.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        if hasattr(faulthandler, "register"):  # How the manager asks where a hung job is.
+            faulthandler.register(signal.SIGUSR1, all_threads=False)
+        channel.send("started", os.getpid())
+        try:
+            module, _, name = job.function.partition(":")
+            function = getattr(import_module(f"stepwatch.worker.{module}"), name)
+            sys.path[:0] = [entry for entry in job.search_path if entry not in sys.path]
+            sys.argv[:] = ["stepwatch"]  # The user's module may parse it.
+            channel.send("result", function(pickle.loads(job.argument), channel))
+        except BaseException as error:
+            channel.send("failure", describe_failure(error))
+        sys.stderr.flush()
+    finally:
+        if sys.platform != "linux":
+            _kill_descendants()
+        os._exit(0)
+
+
+def _wait_for(child: int, channel: Channel) -> int:
+    """The child's exit status. Whatever it started dies with it, and all of it dies if the manager does."""
+    hang_up = select.poll()
+    hang_up.register(channel.incoming, 0)
+    # WNOWAIT keeps the child's id reserved until its group has been killed.
+    while os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+        if hang_up.poll(25):
+            _kill_descendants()
+            break
+    with suppress(ProcessLookupError):
+        os.killpg(child, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _exit_with(manager: int) -> None:
+    with suppress(psutil.Error):
+        process = psutil.Process(manager)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    _kill_descendants()
+    os._exit(1)
+
+
+def _kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
