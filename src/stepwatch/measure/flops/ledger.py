@@ -108,7 +108,7 @@ def _undispatched(module: nn.Module) -> list[str]:
     if not isinstance(module, torch.jit.ScriptModule) or not module._c._has_method("forward"):
         return []
     graph = module.inlined_graph  # its nodes are valid only while it is held
-    return [node.kind() for node in graph.findAllNodes("prim::mkldnn_convolution")]
+    return [node.kind() for node in graph.findAllNodes("prim::mkldnn_convolution")]  # type: ignore[attr-defined]
 
 
 def _lineage(name: str) -> Iterator[str]:
