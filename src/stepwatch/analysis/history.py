@@ -10,6 +10,7 @@ from stepwatch.analysis.phases import phase_seconds
 from stepwatch.analysis.rates import Work, is_measured
 from stepwatch.records.run import Run
 from stepwatch.records.steplog import (
+    GRADIENT_WAIT,
     SINGLE_STEPS,
     Block,
     Compilation,
@@ -68,6 +69,21 @@ class History:
     def evaluation_seconds(self) -> float:
         """Between measured steps."""
         return sum(block.evaluation_seconds for block in self.measured)
+
+    @property
+    def on_accelerator(self) -> bool:
+        environment = self.start.environment
+        return any(block.host_phases for block in self.blocks) or bool(environment and environment.device != "cpu")
+
+    @property
+    def threads(self) -> int | None:
+        return next((reading.threads for reading in reversed(self.readings) if reading.threads), None)
+
+    @staticmethod
+    def waiting_seconds(blocks: list[Block]) -> float:
+        """As far as this rank was seen to wait for others. A host that is ahead of its device shows nothing."""
+        sampled = sum(block.activities.get("collective", 0.0) for block in blocks if not block.host_phases)
+        return sampled + sum(block.phases.get(GRADIENT_WAIT, 0.0) for block in blocks)
 
     def activity_seconds(self, activity: str) -> float:
         return sum(block.activities.get(activity, 0.0) for block in self.measured)

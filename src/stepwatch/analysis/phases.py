@@ -1,6 +1,9 @@
 """Time by phase, with all that no phase claimed under `other`."""
 
-from stepwatch.records.steplog import GRADIENT_WAIT, PHASES, Block
+from collections import Counter
+from collections.abc import Iterable
+
+from stepwatch.records.steplog import GRADIENT_WAIT, PHASES, Block, Lines
 
 
 def phase_seconds(blocks: list[Block], *, host: bool = False) -> dict[str, float]:
@@ -23,3 +26,12 @@ def phase_share(blocks: list[Block], *, host: bool = False) -> dict[str, float |
     phases = phase_seconds(blocks, host=host)
     whole = sum(phases.values())
     return {name: phases[name] / whole if name in phases and whole > 0 else None for name in PHASES}
+
+
+def hottest_line(many: Iterable[Lines], phase: str) -> str | None:
+    """The line that had at least half of the phase's sampled time."""
+    seconds: Counter[str] = Counter()
+    for lines in many:
+        seconds.update(lines.get(phase, {}))
+    top = seconds.most_common(1)
+    return top[0][0] if top and top[0][1] >= seconds.total() / 2 else None

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from stepwatch.analysis.diagnosis import diagnose
+from stepwatch.analysis.diagnosis.stalls import find_stalls
 from stepwatch.analysis.history import History, load_histories, windows
-from stepwatch.analysis.phases import phase_share
+from stepwatch.analysis.phases import hottest_line, phase_share
 from stepwatch.analysis.rates import Rates, Span, Work, sum_of_rates
 from stepwatch.analysis.warmup import drift
 from stepwatch.records.run import Run
@@ -194,6 +195,27 @@ def _notes(histories: list[History], settled: bool | None) -> list[str]:
         notes.append("The number of samples could not be read off every batch. Meter.step(samples=n) states it.")
     elif first.facts.counted_at == "model":
         notes.append("Samples were counted at the model's input, because no DataLoader supplied them.")
+    notes += _lost_time_notes(first)
     if any(history.tail is None for history in histories):
         notes.append("The log was not closed: the run is still going, or was killed and may lack its last moments.")
+    return notes
+
+
+def _lost_time_notes(history: History) -> list[str]:
+    """Time whose cause cannot be told from outside, and so makes no finding."""
+    notes = []
+    if history.work.seconds < 0.5:
+        return []
+    other = history.phases["other"] - sum(stall.seconds for stall in find_stalls(history) if stall.phase == "other")
+    if "data" not in history.phases:
+        other -= history.activity_seconds("loading")
+    share = other / history.work.seconds
+    location = hottest_line([block.lines for block in history.measured], "other")
+    if "backward" in history.phases and share >= 0.4 and location:
+        hint = "" if "data" in history.phases else " If batches are made there, training is bound by its input."
+        notes.append(f"{share:.0%} of the time is in no phase that could be observed, most of it at {location}.{hint}")
+    if (starved := history.starved_share() or 0.0) >= 0.1:
+        notes.append(
+            f"The training thread waited for a core {starved:.0%} of the time. A quiet machine would be faster."
+        )
     return notes

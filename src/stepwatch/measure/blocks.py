@@ -41,7 +41,7 @@ class Blocks:
         if any(steps.phases):
             seconds = [whole - phases.get(EVALUATION, 0.0) for whole, phases in zip(seconds, steps.phases, strict=True)]
         self._recent.extend(seconds[-15:])
-        self.usual_seconds = sorted(self._recent)[(len(self._recent) - 1) // 2]
+        self.usual_seconds = sorted(self._recent)[len(self._recent) // 3]  # Every other step may be a slow one.
         seen = _place(looks, steps)
         start = 0
         while start < len(seconds):
@@ -96,9 +96,11 @@ class Blocks:
             if seconds[index] > limit:
                 phases = {name: value for name, value in steps.phases[index].items() if name != EVALUATION}
                 slow = SlowStep(self.steps + index - part.start, phases)
+                activities: dict[str | None, float] = {}
                 for phase, look in seen.get(index, ()):
                     _add_look(slow.lines, phase, look)
-                    slow.compiling |= look.activity == "compiling"
+                    activities[look.activity] = activities.get(look.activity, 0.0) + look.seconds
+                slow.activity = max(activities, key=activities.__getitem__, default=None)
                 block.slow.append(slow)
 
 

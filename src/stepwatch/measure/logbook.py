@@ -18,7 +18,7 @@ from stepwatch.measure.device import Device
 from stepwatch.measure.environment import describe_environment
 from stepwatch.measure.recorder import Recorder
 from stepwatch.measure.sampler import LONGEST_INTERVAL, SHORTEST_INTERVAL, Sampler
-from stepwatch.measure.vitals import Vitals, cpu_quota
+from stepwatch.measure.vitals import Vitals, cpu_quota, machine_cores
 from stepwatch.records.run import Run
 from stepwatch.records.steplog import EVALUATION, Facts, Record, Start, Tail, log_name
 
@@ -141,7 +141,7 @@ class Logbook:
         if self._failed:
             return
         reading = self._vitals.reading(device, self.steps, elapsed)
-        records: list[Record] = [*self._opening(), *blocks, *self._vitals.new_compilations(), reading]
+        records: list[Record] = [*self._opening(), *blocks, *self._vitals.new_compilations(self.steps), reading]
         if device.asynchronous and tail is None:
             reading.queue_empty = self.recorder.is_idle()
         if self.facts != self._written_facts:
@@ -156,7 +156,7 @@ class Logbook:
         if self._opened:
             return []
         self._opened = True
-        self.start.pid, self.start.cpu_quota = self._pid, cpu_quota()
+        self.start.pid, self.start.cpu_quota, self.start.machine_cores = self._pid, cpu_quota(), machine_cores()
         self.start.environment = describe_environment(self.recorder.device)
         return [self.start]
 

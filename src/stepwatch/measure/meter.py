@@ -2,7 +2,7 @@
 
 Inside Stepwatch, a loop that owns a run folder meters itself like this:
 
-    meter = Meter(warmup=None, out=run, device=device, start={"steps": 7, "samples": 448})
+    meter = Meter(warmup=None, out=run, device=device, loader=batches, start={"steps": 7, "samples": 448})
     meter.new_epoch()                  # at the top of each epoch
     meter.lap("data")                  # the meter is also what `Step` takes for its laps
     meter.end_step(count)              # a ready Count: the cheapest way to step
@@ -39,7 +39,7 @@ from stepwatch.measure.vitals import device_in_use, place_in_job
 from stepwatch.records.errors import UsageError, choose
 from stepwatch.records.options import check_number
 from stepwatch.records.run import Run
-from stepwatch.records.steplog import EVALUATION, PHASES, Start, Totals
+from stepwatch.records.steplog import EVALUATION, PHASES, Loader, Start, Totals
 from stepwatch.records.training import TrainingSummary
 
 _PHASES = frozenset(PHASES)
@@ -54,6 +54,7 @@ class Meter:
         warmup: Steps to leave out of the rates. None finds their number from the step times.
         out: The run's folder. By default, a new one under .stepwatch.
         device: Whose work to time. By default, the accelerator that holds this process's tensors, if any does.
+        loader: The DataLoader that feeds the loop, so that findings can name its settings. It is not touched.
         start: Totals to go on from after a resume: `steps`, and `samples` and `tokens` over all ranks.
         data_parallel_size: How many ranks see different data, when some share a batch.
         flops_per_sample: Forward and backward together; gives FLOP/s.
@@ -67,6 +68,7 @@ class Meter:
         *,
         out: str | os.PathLike[str] | Run | None = None,
         device: str | torch.device | Device | None = None,
+        loader: object = None,
         start: Mapping[str, int | None] | None = None,
         data_parallel_size: int | None = None,
         flops_per_sample: float | None = None,
@@ -105,6 +107,7 @@ class Meter:
         self._parts: list[Count] = []
         self._paused = False
         self._log = Logbook(run, opening, Recorder(device))
+        self._log.facts.loader = _describe(loader)
         self._find_peak(device)
         self._cancel_at_exit = at_exit(self._close_at_exit)
 
@@ -122,8 +125,11 @@ class Meter:
 
     def add(self, batch: Any = None, *, samples: int | None = None, tokens: int | torch.Tensor | None = None) -> None:
         """Count a micro-batch towards the step in progress."""
+        self.add_count(_count(batch, samples, tokens))
+
+    def add_count(self, count: Count) -> None:
         if not self._paused:
-            self._parts = [add_counts([*self._parts, _count(batch, samples, tokens)])]
+            self._parts = [add_counts([*self._parts, count]) if self._parts else count]
 
     def end_step(self, count: Count) -> None:
         if self._paused:
@@ -232,6 +238,13 @@ class Meter:
             name = device.name() or ""
             peak = datasheet_peak(name, "bfloat16") or datasheet_peak(name, "float16")
             start.peak_flops_per_sec = peak.flops_per_sec if peak else None
+
+
+def _describe(loader: Any) -> Loader | None:
+    loader = getattr(loader, "base_dataloader", loader)  # Accelerate's wrapper
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        return None
+    return Loader(loader.num_workers, bool(loader.persistent_workers), bool(loader.pin_memory))
 
 
 def _count(batch: Any, samples: Any, tokens: Any) -> Count:

@@ -58,19 +58,20 @@ def user_location() -> str | None:
 
 
 def _describe(frame: FrameType | None) -> tuple[str | None, str | None]:
-    activity = fallback = None
-    innermost = True
+    """The user's innermost line, and what torch is doing."""
+    own = library = None
+    activity = "collective" if frame is not None and _kind_of(frame.f_code.co_filename) == "collective" else None
     while frame is not None:
         file = frame.f_code.co_filename
         kind = _kind_of(file)
         if kind == "user":
-            return f"{file}:{frame.f_lineno}", activity
-        if kind in ("compiling", "anomaly") or (kind == "collective" and innermost):
-            activity = kind if activity != "compiling" else activity
-        elif kind == "library" and fallback is None:  # The whole program may be an installed package.
-            fallback = f"{file}:{frame.f_lineno}"
-        innermost, frame = False, frame.f_back
-    return fallback, activity
+            own = own or f"{file}:{frame.f_lineno}"
+        elif kind == "library":  # The whole program may be an installed package.
+            library = library or f"{file}:{frame.f_lineno}"
+        elif kind in ("compiling", "loading", "anomaly"):
+            activity = kind
+        frame = frame.f_back
+    return own or library, activity
 
 
 @lru_cache(maxsize=4096)
@@ -78,6 +79,8 @@ def _kind_of(file: str) -> str:
     path = file.replace(os.sep, "/")
     if path.endswith(_COMPILERS):
         return "compiling"
+    if path.endswith("/torch/utils/data/dataloader.py"):
+        return "loading"
     if path.endswith("/torch/fx/traceback.py"):
         return "anomaly"
     if "-packages/" in path and any(part in path for part in _COLLECTIVES):

@@ -38,7 +38,7 @@ class Vitals:
             anomaly_mode=torch.is_anomaly_enabled(),
         )
 
-    def new_compilations(self) -> list[Compilation]:
+    def new_compilations(self, step: int) -> list[Compilation]:
         """From the compiler's own list of its latest work, if the compiler is loaded at all."""
         recent: list[Any] = getattr(sys.modules.get("torch._dynamo.utils"), "get_compilation_metrics", list)()
         fresh = []
@@ -48,10 +48,10 @@ class Vitals:
             fresh.append(entry)
         if fresh:
             self._last_compilation = fresh[0]
-        return [_compilation(entry) for entry in reversed(fresh) if getattr(entry, "co_name", None)]
+        return [_compilation(entry, step) for entry in reversed(fresh) if getattr(entry, "co_name", None)]
 
     def skip_compilations(self) -> None:
-        self.new_compilations()
+        self.new_compilations(0)
 
     def _starved_seconds(self) -> float | None:
         try:
@@ -61,15 +61,23 @@ class Vitals:
             return None
 
 
-def _compilation(entry: Any) -> Compilation:
+def _compilation(entry: Any, step: int) -> Compilation:
     reason = getattr(entry, "recompile_reason", None)
     return Compilation(
+        step=step,
         function=entry.co_name,
         location=f"{entry.co_filename}:{entry.co_firstlineno}" if entry.co_filename else None,
         seconds=(getattr(entry, "duration_us", None) or 0) / 1e6,
         again=bool(getattr(entry, "cache_size", 0) or reason),
         reason=str(reason).strip().partition("\n")[0][:200] if reason else None,
     )
+
+
+def machine_cores() -> int | None:
+    """The cores that whoever started this process may use: a launcher may have pinned its ranks to fewer."""
+    with suppress(psutil.Error, AttributeError):
+        return max(len(process.cpu_affinity()) for process in (psutil.Process(), psutil.Process(os.getppid())))
+    return None
 
 
 def cpu_quota() -> float | None:

@@ -66,7 +66,7 @@ class Probe:
         self._thread = main_thread().ident
         self._is_capturing: Callable[[], bool] | None = None
         self._steps = self._passes = 0
-        self._with_gradients = False
+        self._started = self._with_gradients = False
         # The batch that was fetched last, until it is trained on; where that began; and whether it was evaluated.
         self._feed: Feed | None = None
         self._fetch_position = 0
@@ -164,24 +164,26 @@ class Probe:
 
     @harmless
     def enter_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if not self._is_mine() or _get_tracing_state() or is_compiling():
+        if _get_tracing_state() or is_compiling():
+            return False
+        model, line = self.models.of(module), self._line
+        if not self._passes and model.has_weights and is_grad_enabled():
+            line = self._restart()
+        if not self._is_mine():
             return False
         self.inside = "forward"
-        model, line = self.models.of(module), self._line
         if not model.has_weights:
             return True
         self._called = True
         feed = self._feed
         if is_grad_enabled():
-            if not self._passes:
-                line = self._restart()
             if module.training:
                 self._evaluated, line.evaluation_from = False, None
             elif feed is not None and self._steps and not self._tally.is_trained(feed):
                 self._evaluated = True  # Validation without no_grad, unless a backward pass follows.
             self._with_gradients = True
             line.switch("forward")
-            if self._tally.called(module, args, kwargs) and model.time_first is not None:
+            if self._tally.called(module, 1 + module.training, args, kwargs) and model.time_first is not None:
                 self._spy_on(model.time_first(), args)
         elif self._with_gradients and not self._evaluated and module.training:
             line.switch("forward")
@@ -193,6 +195,7 @@ class Probe:
                 line.switch(EVALUATION)
             else:
                 line.switch("forward")
+                self._tally.called(module, 0, args, kwargs)  # Reentrant checkpointing runs forward like this.
         return True
 
     @harmless
@@ -227,6 +230,7 @@ class Probe:
         if torch.utils.data.get_worker_info() is not None:
             self.off, self.inside = True, "off"
         device, old = self._find_device(), self._line
+        self._thread, self._started = get_ident(), True
         self._line = Timeline(device)
         self._line.era, self._line.resting, self._line.phase = old.era + 1, old.resting, old.resting
         self._is_capturing = device.is_capturing if device.asynchronous else None
@@ -234,7 +238,7 @@ class Probe:
         return self._line
 
     def _settle_device(self) -> None:
-        if self._line.recorder.device.torch != self._find_device().torch or self._line.phase == "other":
+        if not self._started or self._line.recorder.device.torch != self._find_device().torch:
             self._restart()
 
     # Backward passes
@@ -244,7 +248,6 @@ class Probe:
         if self.inside not in (None, "forward") or is_compiling():
             return False
         if not self._passes:
-            self._thread = get_ident()
             self._settle_device()
         if not self._is_mine():
             return False
@@ -307,6 +310,7 @@ class Probe:
     @harmless
     def optimizer_made(self, optimizer: Any) -> None:
         self.models.add_optimizer(optimizer)
+        self._tally.several_optimizers = len(self.models.optimizers) > 1
         if self._round and not self._updating and self._is_mine():  # A new stage of training, not a new turn.
             self._end_step()
 
@@ -321,10 +325,7 @@ class Probe:
             self._stepped_in_backward.append(id(optimizer))
             return False
         if not self._steps:
-            if not self._passes:
-                self._thread = get_ident()
-            if self._line.recorder.device.torch != self._find_device().torch or not self._line.position():
-                self._restart()
+            self._settle_device()
         if self.inside == "data" or not self._is_mine():
             return False
         self._updating, self._skipped, self._closure_passes = [id(optimizer)], scaler, 0
@@ -349,7 +350,6 @@ class Probe:
         line, tally, optimizers = self._line, self._tally, self.models.optimizers
         if not self._round.isdisjoint(stepped):
             self._end_step()
-        tally.several_optimizers = len(optimizers) > len(stepped)
         if self._round:
             self._count = tally.extend_step(self._count)
         else:

@@ -34,15 +34,15 @@ class Feed:
         """For the timeline: when the first fetch came."""
         self.iterator = weakref.ref(iterator)
         self._fetched = 0
-        self._batch_size = self._length = batches = None
+        self._batch_size = self._length = None
         with suppress(Exception):  # The sampler is the user's, and may have no length.
             sampler = iterator._index_sampler
             if type(sampler).__module__ == "torch.utils.data.sampler":
                 self._batch_size = getattr(sampler, "batch_size", None)
                 if type(getattr(sampler, "sampler", sampler)).__module__.startswith("torch."):
-                    batches, self._length = len(sampler), len(sampler.sampler)
+                    self._length = len(sampler.sampler)
         self.loader = Loader(
-            iterator._num_workers, iterator._persistent_workers, bool(iterator._pin_memory), batches, user_location()
+            iterator._num_workers, iterator._persistent_workers, bool(iterator._pin_memory), user_location()
         )
 
     def add(self, batch: Any) -> None:
@@ -106,7 +106,7 @@ class Tally:
         self._passes = 0
         self._fetched_since_pass = True
         self._rows = 0
-        self._input: tuple[int, bool, Count] | None = None
+        self._input: tuple[int, int, Count] | None = None
         self._inputs: list[Count] = []
 
     def is_trained(self, feed: Feed) -> bool:
@@ -145,13 +145,15 @@ class Tally:
         feed.fresh = max(0, feed.fresh - 1) if feed.used else 0
         self._input, self._rows = None, 0
 
-    def called(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """A model was called with gradients on. Returns whether its input now stands for this pass."""
+    def called(self, module: Any, standing: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call's input now stands for the pass: that of the first model of the highest standing does."""
         current = self._input
-        if current is not None and current[0] != id(module) and (current[1] or not module.training):
+        if current is not None and standing < current[1] + (current[0] != id(module)):
             return False
+        if current is not None and standing > current[1]:
+            self._rows -= current[2][0] or 0
         count = _count_input(args, kwargs, with_tokens=not (self._fresh or self.by_loader))
-        self._input = (id(module), module.training, count)
+        self._input = (id(module), standing, count)
         self._rows += count[0] or 0
         return True
 

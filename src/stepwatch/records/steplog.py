@@ -45,6 +45,8 @@ class Start(msgspec.Struct, tag="start", kw_only=True):
     """How many ranks see different data; all of them unless given."""
     pid: int | None = None
     environment: Environment | None = None
+    machine_cores: int | None = None
+    """Those that the ranks have between them, where each may be pinned to some."""
     cpu_quota: float | None = None
     """Cores' worth of time that a container allows."""
     warmup: int | None = None
@@ -61,7 +63,8 @@ class SlowStep(msgspec.Struct, omit_defaults=True):
     step: int
     phases: dict[str, float]
     lines: Lines = {}
-    compiling: bool = False
+    activity: str | None = None
+    """What most of the step went to, if that was one of a block's `activities`."""
 
 
 class Block(msgspec.Struct, tag="steps", kw_only=True, omit_defaults=True):
@@ -83,7 +86,7 @@ class Block(msgspec.Struct, tag="steps", kw_only=True, omit_defaults=True):
     slow: list[SlowStep] = []
     lines: Lines = {}
     activities: dict[str, float] = {}
-    """Estimated seconds in `collective` calls, `compiling`, and `anomaly` mode's tracebacks."""
+    """Estimated seconds in `collective` calls, `loading`, `compiling`, and `anomaly` mode's tracebacks."""
 
 
 class Reading(msgspec.Struct, tag="reading", kw_only=True, omit_defaults=True):
@@ -105,6 +108,8 @@ class Reading(msgspec.Struct, tag="reading", kw_only=True, omit_defaults=True):
 
 
 class Compilation(msgspec.Struct, tag="compilation", kw_only=True):
+    step: int
+    """It came in this step, or shortly before."""
     function: str
     location: str | None
     seconds: float
@@ -116,8 +121,7 @@ class Loader(msgspec.Struct, frozen=True):
     num_workers: int
     persistent_workers: bool
     pin_memory: bool
-    batches: int | None
-    location: str | None
+    location: str | None = None
     """Where it is iterated."""
 
 

@@ -31,6 +31,9 @@ class Finding(msgspec.Struct, kw_only=True, frozen=True):
     location: str | None = None
     """`file:line` in the user's code."""
 
+    def on_rank(self, rank: int) -> "Finding":
+        return msgspec.structs.replace(self, rank=rank)
+
 
 class WallTime(msgspec.Struct, kw_only=True, frozen=True):
     """Where the first rank's time went. The parts add up to `total_sec`."""

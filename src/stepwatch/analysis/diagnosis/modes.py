@@ -1,0 +1,86 @@
+"""Causes that the process reports outright: anomaly mode, recompilation, and more threads than cores."""
+
+from stepwatch.analysis.diagnosis.wording import span
+from stepwatch.analysis.history import History
+from stepwatch.records.steplog import Compilation
+from stepwatch.records.training import Finding
+
+# A healthy model may be compiled again for dynamic shapes, for evaluation, and for a last batch of one.
+MIN_RECOMPILES = 4
+MIN_STARVED_SHARE = 0.2
+# A share that is estimated from looks at the stack needs a few dozen of them.
+MIN_SAMPLED_SECONDS = 0.5
+
+
+def anomaly_mode(history: History) -> Finding | None:
+    seen = sum(reading.anomaly_mode for reading in history.readings)
+    if history.facts.anomaly_passes < max(2, history.total.steps / 10) and seen < max(2, len(history.readings) / 2):
+        return None
+    share, evidence = None, ""
+    if history.work.seconds >= MIN_SAMPLED_SECONDS and (tracing := history.activity_seconds("anomaly")):
+        share = min(1.0, tracing / history.work.seconds)
+        evidence = f" The tracebacks alone took about {share:.0%} of the time."
+    return Finding(
+        kind="anomaly_mode",
+        message=f"Anomaly detection is on: it saves a traceback for each operator and checks each gradient.{evidence}",
+        advice="Remove set_detect_anomaly(True) or detect_anomaly() unless you are tracking down a NaN.",
+        time_share=share,
+        location=history.facts.anomaly_location,
+    )
+
+
+def recompiles(history: History) -> Finding | None:
+    by_function: dict[tuple[str, str | None], list[Compilation]] = {}
+    for compilation in history.compilations:
+        if compilation.again and compilation.step > 1:  # In the first step, one function may serve many layers.
+            by_function.setdefault((compilation.function, compilation.location), []).append(compilation)
+    worst = max(by_function.values(), key=len, default=[])
+    if len(worst) < MIN_RECOMPILES:
+        return None
+    seconds = sum(compilation.seconds for each in by_function.values() for compilation in each)
+    whole = history.total.seconds + sum(block.evaluation_seconds for block in history.blocks)
+    reason = next((compilation.reason for compilation in reversed(worst) if compilation.reason), None)
+    return Finding(
+        kind="recompiles",
+        message=(
+            f"torch.compile compiled {worst[0].function} {len(worst)} more times after the first step, and recompiling"
+            f" took {span(seconds)} in all." + (f" The last reason was: {reason}" if reason else "")
+        ),
+        advice=(
+            "Pass changing numbers as tensors, and pad changing shapes or mark them dynamic. TORCH_LOGS=recompiles"
+            " gives every reason. At its limit, torch gives up and runs the function uncompiled."
+        ),
+        time_share=min(1.0, seconds / whole) if whole > 0 else None,
+        location=worst[0].location,
+    )
+
+
+def oversubscribed(history: History) -> Finding | None:
+    start, threads, loader = history.start, history.threads, history.facts.loader
+    cores = start.environment.cpu_cores if start.environment else None
+    if not cores or not threads:
+        return None
+    ranks, workers = start.local_ranks, loader.num_workers if loader else 0
+    # A launcher that pins each rank to cores of its own has already shared them out.
+    cores = min(cores * ranks, start.machine_cores or cores)
+    allowed = min(cores, start.cpu_quota or cores)
+    starved = history.starved_share()
+    short_of_cores = (starved or 0.0) >= MIN_STARVED_SHARE
+    each = f" on each of {ranks} ranks" if ranks > 1 else ""
+    fair = max(1, int(allowed // ranks))
+    if (
+        threads > 1
+        and threads * ranks > allowed
+        and (short_of_cores or (threads * ranks > cores and not history.on_accelerator))
+    ):
+        cause, advice = (
+            f"torch uses {threads} threads{each}",
+            f"Set OMP_NUM_THREADS={fair}, or torch.set_num_threads({fair}).",
+        )
+    elif workers * ranks > allowed and short_of_cores:
+        cause, advice = f"The loader has num_workers={workers}{each}", f"Try num_workers={max(1, fair - 1)}."
+    else:
+        return None
+    waited = f" The training thread waited for a core {starved:.0%} of the time." if starved else ""
+    message = f"{cause}, and there {'is 1 core' if allowed == 1 else f'are {allowed:g} cores'} to run on.{waited}"
+    return Finding(kind="oversubscribed", message=message, advice=advice, time_share=starved)

@@ -1,0 +1,112 @@
+"""The rank that the others wait for.
+
+Ranks in step all take the same time, so the slow one is the one that waits least. Where waiting was not observed, it
+is the one with most time in the phases that hold least waiting.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+from stepwatch.analysis.diagnosis.stalls import Stall
+from stepwatch.analysis.diagnosis.wording import span
+from stepwatch.analysis.history import History, windows
+from stepwatch.analysis.phases import hottest_line, phase_seconds
+from stepwatch.records.steplog import Block
+from stepwatch.records.training import Finding
+
+WINDOWS = 5
+MIN_STEPS = 8
+MIN_SECONDS_A_STEP = 0.002
+LONG_RUN_SECONDS = 60.0
+# Backward holds DDP's wait for gradients; forward, its wait for BatchNorm's buffers; other, a script's barriers.
+_LEAST_WAITING_FIRST = ("data", "optimizer", "other", "forward")
+
+Measure = Callable[[History, list[Block]], float]
+"""Seconds in some blocks that were the rank's own work."""
+
+
+def straggler(histories: list[History], stalls: dict[int, list[Stall]]) -> Finding | None:
+    if len(histories) < 2 or histories[0].start.world_size < 2 or min(h.work.steps for h in histories) < MIN_STEPS:
+        return None
+    by_phase: list[Measure] = [partial(_in_phases, _LEAST_WAITING_FIRST[:count]) for count in (1, 2, 3, 4)]
+    for measure in (_not_waiting, *by_phase):
+        slowest = max(histories, key=lambda history: _share(measure, history, history.measured))
+        others = [history for history in histories if history is not slowest]
+        gap = _gap(measure, slowest, others)
+        # Time that has a finding of its own, or that the machine took, is not held against the rank.
+        excused = _stalled_share(slowest, stalls) + max(0.0, _excuse(slowest) - median(map(_excuse, others)))
+        enough = max(_threshold(slowest, others), MIN_SECONDS_A_STEP * slowest.work.steps / slowest.work.seconds)
+        if gap - excused < enough or _gap(_not_waiting, slowest, others) < -0.05:
+            continue
+        if _is_persistent(measure, slowest, others, enough / 2):
+            return _finding(slowest, others, gap if measure is _not_waiting else _widest(by_phase, slowest, others))
+    return None
+
+
+def _not_waiting(history: History, blocks: list[Block]) -> float:
+    return sum(block.seconds for block in blocks) - history.waiting_seconds(blocks)
+
+
+def _in_phases(names: tuple[str, ...], history: History, blocks: list[Block]) -> float:
+    phases = phase_seconds(blocks)
+    return sum(phases.get(name, 0.0) for name in names)
+
+
+def _share(measure: Measure, history: History, blocks: list[Block]) -> float:
+    return measure(history, blocks) / (sum(block.seconds for block in blocks) or 1.0)
+
+
+def _gap(measure: Measure, slowest: History, others: list[History]) -> float:
+    return _share(measure, slowest, slowest.measured) - median(_share(measure, h, h.measured) for h in others)
+
+
+def _widest(measures: list[Measure], slowest: History, others: list[History]) -> float:
+    return max(_gap(measure, slowest, others) for measure in measures)
+
+
+def _stalled_share(history: History, stalls: dict[int, list[Stall]]) -> float:
+    return sum(stall.seconds for stall in stalls[history.rank]) / history.work.seconds
+
+
+def _excuse(history: History) -> float:
+    return (history.starved_share() or 0.0) + history.evaluation_seconds / (
+        history.work.seconds + history.evaluation_seconds
+    )
+
+
+def _threshold(slowest: History, others: list[History]) -> float:
+    """For seconds on end, one core of a shared machine can compute a third slower than another."""
+    if slowest.work.seconds >= LONG_RUN_SECONDS:
+        return 0.1
+    return 0.2 if _gap(partial(_in_phases, _LEAST_WAITING_FIRST[:3]), slowest, others) >= 0.15 else 0.35
+
+
+def _is_persistent(measure: Measure, slowest: History, others: list[History], gap: float) -> bool:
+    def shares(history: History) -> list[float]:
+        return [_share(measure, history, part) for part in windows(history.measured, WINDOWS)]
+
+    gaps = [own - median(rest) for own, *rest in zip(shares(slowest), *map(shares, others), strict=False)]
+    return len(gaps) >= 3 and sum(each >= gap for each in gaps) >= 0.8 * len(gaps)
+
+
+def _finding(slowest: History, others: list[History], gap: float) -> Finding:
+    step = slowest.work.seconds / slowest.work.steps
+    extra = {name: _gap(partial(_in_phases, (name,)), slowest, others) for name in slowest.phases}
+    phase = max(extra, key=extra.__getitem__)
+    known = extra[phase] >= gap / 3
+    message = f"The other ranks wait about {span(gap * step)} of each {span(step)} step for rank {slowest.rank}"
+    message += f", which spends {span(extra[phase] * step)} more than they do in {phase}." if known else "."
+    advice = {
+        "data": "Check its share of the data, its storage, and its loader's workers.",
+        "other": "Look for work that only this rank does, such as logging, and make it rarer or asynchronous.",
+    }.get(phase if known else "", "Check its device for throttling or another job, and for code that only it runs.")
+    for unit in ("token_slots", "samples"):
+        own, usual = getattr(slowest.work, unit), median(getattr(other.work, unit) or 0 for other in others)
+        if own and usual and own > 1.15 * usual:
+            advice = f"Its batches are {own / usual:.2f}× the size of the others'. Share the work out evenly."
+    lines = [block.lines for block in slowest.measured]
+    location = hottest_line(lines, phase) if known else None
+    return Finding(
+        kind="straggler", message=message, advice=advice, time_share=gap, rank=slowest.rank, location=location
+    )

@@ -1,0 +1,54 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import stepwatch
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+
+@pytest.fixture(scope="session")
+def environment():
+    paths = [Path(stepwatch.__file__).parents[1], SCRIPTS.parents[1], SCRIPTS]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    changes = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "HF_HUB_OFFLINE": "1", "COLUMNS": "200"}
+    return {**os.environ, **changes, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+
+
+@pytest.fixture(scope="session")
+def python(environment):
+    def python(*arguments, cwd, **options):
+        options = {"env": environment, "capture_output": True, "text": True, "timeout": 600, **options}
+        return subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, **options)
+
+    return python
+
+
+@pytest.fixture(scope="session")
+def scripts():
+    return SCRIPTS
+
+
+@pytest.fixture(scope="session")
+def forked(python, tmp_path_factory):
+    """Runs every case of a script in scripts/, and gives a function from a case's name to its outcome."""
+    if not hasattr(os, "fork"):
+        pytest.skip("The cases share one import of torch by forking.")
+
+    def forked(script):
+        folder = tmp_path_factory.mktemp(Path(script).stem)
+        done = python(SCRIPTS / script, cwd=folder)
+        assert done.returncode == 0, done.stderr
+
+        def outcome(name):
+            output = (folder / f"{name}.log").read_text()
+            assert (folder / f"{name}.json").exists(), output
+            return {**json.loads((folder / f"{name}.json").read_text()), "output": output, "folder": folder / name}
+
+        return outcome
+
+    return forked

@@ -1,0 +1,487 @@
+"""Training loops in many styles. Their clock is a fake: an item takes 1 s, forward 10, backward 20, an update 5."""
+
+import copy
+import gc
+import itertools
+import pickle
+import sys
+import threading
+import weakref
+
+import forking
+import torch
+import torch._dynamo  # An optimizer imports it, which every fork would repeat.
+from fakes import fake_accelerator
+from forking import case
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Dataset
+
+from stepwatch.measure.device import Device
+
+ACCELERATOR, API = fake_accelerator()
+clock = API.clock
+work = clock.advance
+
+
+class Items(Dataset):
+    def __init__(self, length=20):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        clock.advance(1)
+        return torch.full((3,), index / 20), torch.zeros(3)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+        forking.probe._find_device = lambda: Device(clock) if work == clock.advance else ACCELERATOR
+
+    def forward(self, x):
+        work(10)
+        y = self.layer(x)
+        if y.requires_grad:
+            y.register_hook(lambda _: work(20))
+        return y
+
+
+class Descent(torch.optim.SGD):
+    def step(self, closure=None):
+        work(5)
+        return super().step(closure)
+
+
+def make():
+    model = Net()
+    return model, Descent(model.parameters(), lr=0.01)
+
+
+def update(model, optimizer, x):
+    optimizer.zero_grad()
+    nn.MSELoss()(model(x), torch.zeros_like(x)).backward()
+    optimizer.step()
+
+
+def read_ahead(batches):
+    batches = iter(batches)
+    current = next(batches)
+    for following in batches:
+        yield current
+        current = following
+    yield current
+
+
+def train(batches, epochs=1, after_epoch=lambda model: None):
+    model, optimizer = make()
+    for _ in range(epochs):
+        model.train()
+        for x, _ in batches():
+            update(model, optimizer, x)
+            clock.advance(1)
+        after_epoch(model)
+
+
+LOADER, HELD_OUT = DataLoader(Items(), 4), DataLoader(Items(10), 5)
+UNEVEN = DataLoader(Items(), 8)
+
+
+@case
+def plain():
+    train(lambda: LOADER, 3)
+
+
+@case
+def short_last_batch():
+    train(lambda: DataLoader(Items(), 8), 3)
+
+
+@case
+def batch_sampler():
+    train(lambda: DataLoader(Items(), batch_sampler=[[0, 1, 2], [3, 4, 5, 6, 7], [8, 9]]))
+
+
+@case
+def ready_batches():
+    train(lambda: DataLoader([(torch.zeros(size, 3), 0) for size in (3, 5, 2)], batch_size=None))
+
+
+@case
+def opaque_batches():
+    model, optimizer = make()
+    for _ in DataLoader(Items(), 8, collate_fn=lambda items: object()):
+        update(model, optimizer, torch.zeros(100, 3))
+
+
+@case
+def workers():
+    loader = DataLoader(Items(), 8, num_workers=2, persistent_workers=True)
+    train(lambda: loader, 2)
+
+
+@case
+def no_loader():
+    train(lambda: ((torch.zeros(size, 3), 0) for size in (4, 4, 4, 2)), 2)
+
+
+@case
+def cycled():
+    train(lambda: itertools.islice(itertools.cycle(UNEVEN), 7))
+
+
+@case
+def preloaded():
+    batches = list(UNEVEN)
+    train(lambda: batches, 2)
+
+
+@case
+def peeked():
+    kept = [iter(LOADER), iter(HELD_OUT)]
+    for batches in kept:
+        next(batches)
+    sum(x.mean() for x, _ in HELD_OUT)
+    train(lambda: UNEVEN, 2)
+
+
+@case
+def read_ahead_and_stopped():
+    train(lambda: itertools.islice(read_ahead(x for _ in range(9) for x in UNEVEN), 7))
+
+
+@case
+def read_ahead_each_epoch():
+    train(lambda: read_ahead(UNEVEN), 2, lambda model: validate(model, read_ahead(HELD_OUT)))
+
+
+@case
+def batches_passed_over():
+    train(lambda: (batch for batch in UNEVEN if len(batch[0]) == 8), 3)
+
+
+@case
+def two_loaders():
+    train(lambda: ((torch.cat([a[0], b[0]]), 0) for a, b in zip(HELD_OUT, LOADER, strict=False)), 2)
+
+
+@case
+def two_batches_in_one_loss():
+    model, optimizer = make()
+    batches = iter(DataLoader(Items(24), 4))
+    for (a, _), (b, _) in zip(batches, batches, strict=True):
+        (model(a) + model(b)).sum().backward()
+        optimizer.step()
+
+
+def accumulate(batches):
+    model, optimizer = make()
+    for index, (x, _) in enumerate(batches, 1):
+        model(x).sum().backward()
+        if index % 2 == 0 or index == 5:
+            optimizer.step()
+
+
+@case
+def accumulation():
+    accumulate(LOADER)
+
+
+@case
+def accumulation_without_loader():
+    accumulate([(torch.zeros(4, 3), 0)] * 5)
+
+
+@case
+def split_batches():
+    model, optimizer = make()
+    for x, _ in LOADER:
+        for part in x.split(2):
+            model(part).sum().backward()
+        optimizer.step()
+
+
+@case
+def closure():
+    model, optimizer = make()
+    for x, _ in LOADER:
+        optimizer.step(lambda x=x: model(x).sum().backward())
+
+
+@case
+def line_search():
+    model = Net()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4)
+
+    def loss():
+        optimizer.zero_grad()
+        value = model(torch.randn(6, 3)).square().sum()
+        value.backward()
+        return value
+
+    for _ in range(3):
+        optimizer.step(loss)
+
+
+@case
+def overflows():
+    model, optimizer = make()
+    scaler = torch.amp.GradScaler("cpu")
+    for index, (x, _) in enumerate(LOADER):
+        optimizer.zero_grad()
+        scaler.scale(model(x).sum() * (torch.inf if index < 2 else 1e-3)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def adversaries(batches, every=1):
+    (maker, maker_optimizer), (critic, critic_optimizer) = make(), make()
+    for index, (x, _) in enumerate(batches):
+        critic(x).sum().backward()
+        fake = maker(torch.randn_like(x))
+        critic(fake.detach()).sum().backward()
+        critic_optimizer.step()
+        if index % every == 0:
+            critic(fake).sum().backward()
+            maker_optimizer.step()
+
+
+@case
+def gan():
+    adversaries(LOADER)
+
+
+@case
+def gan_without_loader():
+    adversaries([(torch.zeros(4, 3), 0)] * 5, every=2)
+
+
+@case
+def gan_read_ahead():
+    adversaries(read_ahead(UNEVEN))
+
+
+@case
+def two_optimizers_one_model():
+    model = Net()
+    optimizers = [Descent([parameter], lr=0.1) for parameter in model.parameters()]
+    for _ in range(3):
+        for _ in range(2):
+            model(torch.zeros(4, 3)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@case
+def stages():
+    model, kept = Net(), []
+    for _ in range(3):
+        kept.append(Descent(model.parameters(), lr=0.1))
+        for x, _ in LOADER:
+            update(model, kept[-1], x)
+
+
+@case
+def optimizer_in_backward():
+    model = Net()
+    optimizers = {parameter: Descent([parameter], lr=0.1) for parameter in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(lambda parameter: optimizers[parameter].step())
+    for x, _ in LOADER:
+        model(x).sum().backward()
+
+
+@case
+def checkpointed():
+    model, optimizer = make()
+    for _ in range(5):
+        checkpoint(model, torch.zeros(4, 3, requires_grad=True), use_reentrant=True).sum().backward()
+        optimizer.step()
+
+
+@case
+def gradient_penalty():
+    model, optimizer = make()
+    for _ in range(5):
+        x = torch.zeros(4, 3, requires_grad=True)
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        (slope.square().sum() + model(x).sum()).backward()
+        optimizer.step()
+
+
+@case
+def time_first():
+    model = nn.Sequential(nn.Embedding(9, 3), nn.GRU(3, 3))
+    optimizer = Descent(model.parameters(), lr=0.1)
+    for _ in range(5):
+        model(torch.zeros(7, 4, dtype=torch.long))[0].sum().backward()
+        optimizer.step()
+
+
+@case
+def loop_inside_a_module():
+    class Loop(nn.Module):
+        def forward(self):
+            train(lambda: LOADER)
+
+    Loop()()
+
+
+@case
+def in_a_thread():
+    thread = threading.Thread(target=train, args=(lambda: LOADER,))
+    thread.start()
+    thread.join()
+
+
+@torch.no_grad()
+def validate(model, batches=HELD_OUT):
+    model.eval()
+    for x, _ in batches:
+        model(x)
+        clock.advance(2)
+
+
+@case
+def validation():
+    train(lambda: LOADER, 3, validate)
+
+
+@case
+def validation_with_gradients():
+    train(lambda: LOADER, 3, validate.__wrapped__)
+
+
+@case
+def validation_in_training_mode():
+    train(lambda: LOADER, 3, lambda model: [(model(x), clock.advance(2)) for x, _ in HELD_OUT])
+
+
+@case
+def validation_on_the_training_set():
+    train(lambda: LOADER, 3, lambda model: validate(model, LOADER))
+
+
+@case
+def validation_cut_short():
+    train(lambda: LOADER, 3, lambda model: validate(model, itertools.islice(HELD_OUT, 1)))
+
+
+@case
+def validation_without_loader():
+    train(lambda: LOADER, 3, lambda model: validate(model, [(torch.zeros(50, 3), 0)] * 3))
+
+
+@case
+def teacher():
+    (model, optimizer), teacher = make(), Net().eval()
+    for x, _ in LOADER:
+        with torch.no_grad():
+            target = teacher(x)
+        (model(x) - target).sum().backward()
+        optimizer.step()
+        clock.advance(1)
+
+
+@case
+def on_an_accelerator():
+    """The host waits 4 s for each batch, while the device still has work."""
+    global work
+    work = API.queue
+    model, optimizer = make()
+    for _ in range(40):
+        for x, _ in LOADER:
+            update(model, optimizer, x)
+    syncs = API.syncs
+    clock.advance(1e6)
+    return syncs
+
+
+@case
+def starved_accelerator():
+    global work
+    work = API.queue
+    model, optimizer = make()
+    for x, _ in DataLoader(Items(1400), 70):
+        update(model, optimizer, x)
+    clock.advance(1e6)
+
+
+@case
+def by_hand():
+    model = Net()
+    for _ in range(60):
+        model(torch.zeros(4, 3)).sum().backward()
+
+
+@case
+def faulty_monitor():
+    model, optimizer = make()
+    for index, (x, _) in enumerate(LOADER):
+        if index == 3:
+            forking.probe._tally.passed = lambda: 1 / 0
+        update(model, optimizer, x)
+    return index
+
+
+@case
+def holds_nothing():
+    model, optimizer = make()
+    for batch in LOADER:
+        loss = model(batch[0]).sum()
+        loss.backward()
+        optimizer.step()
+    copies = [pickle.loads(pickle.dumps(model)), copy.deepcopy(model)]
+    alike = [
+        vars(each).keys() == vars(Net()).keys() and torch.equal(each.layer.bias, model.layer.bias) for each in copies
+    ]
+    references = [weakref.ref(each) for each in (model, optimizer, loss, batch[0])]
+    del model, optimizer, loss, batch
+    gc.collect()
+    return {"copies": alike, "alive": [reference() is not None for reference in references]}
+
+
+@case
+def bounded():
+    """Growth over a second stretch of steps, of evaluation, and of passes that no update follows."""
+    model = nn.Linear(1, 1)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.0), torch.zeros(2, 1)
+    model(x).sum().backward()
+    optimizer.step()
+    probe, growth = forking.probe, []
+
+    def call():
+        probe.enter_call(model, (x,), {})
+        probe.leave_call()
+
+    def backward():
+        call()
+        probe.enter_backward((), {})
+        probe.leave_backward()
+
+    def step():
+        backward()
+        probe.enter_update(optimizer, False)
+        probe.leave_update(True)
+
+    for action, times in ((step, 50_000), (torch.no_grad()(call), 5_000), (backward, 20_000)):
+        for _ in range(times):
+            action()
+        gc.collect()
+        before = sys.getallocatedblocks()
+        for _ in range(times):
+            action()
+        gc.collect()
+        growth.append((sys.getallocatedblocks() - before) / times)
+    return growth
+
+
+@case(trace_steps=2)
+def traced():
+    train(lambda: LOADER, 3)
+
+
+forking.run_cases()

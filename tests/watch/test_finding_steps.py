@@ -1,0 +1,153 @@
+"""The probe on the loops of scripts/loops.py, whose steps, samples and times are known by arithmetic."""
+
+import json
+
+import pytest
+
+approx = pytest.approx
+
+
+@pytest.fixture(scope="module")
+def loop(forked):
+    return forked("loops.py")
+
+
+COUNTS = {
+    "plain": (15, 60),
+    "short_last_batch": (9, 60),
+    "batch_sampler": (3, 10),
+    "ready_batches": (3, 10),
+    "opaque_batches": (3, 20),
+    "workers": (6, 40),
+    "no_loader": (8, 28),
+    "cycled": (7, 48),
+    "preloaded": (6, 40),
+    "peeked": (6, 40),
+    "read_ahead_and_stopped": (7, 48),
+    "read_ahead_each_epoch": (6, 40),
+    "batches_passed_over": (6, 48),
+    "two_loaders": (4, 36),
+    "two_batches_in_one_loss": (3, 24),
+    "accumulation": (3, 20),
+    "accumulation_without_loader": (3, 20),
+    "split_batches": (5, 20),
+    "closure": (5, 20),
+    "line_search": (3, 18),
+    "overflows": (5, 20),
+    "gan": (5, 20),
+    "gan_without_loader": (5, 20),
+    "gan_read_ahead": (3, 20),
+    "two_optimizers_one_model": (3, 24),
+    "stages": (15, 60),
+    "optimizer_in_backward": (5, 20),
+    "checkpointed": (5, 20),
+    "gradient_penalty": (5, 20),
+    "time_first": (5, 20),
+    "loop_inside_a_module": (5, 20),
+    "in_a_thread": (5, 20),
+    "teacher": (5, 20),
+    "validation": (15, 60),
+    "validation_with_gradients": (15, 60),
+    "validation_in_training_mode": (15, 60),
+    "validation_on_the_training_set": (15, 60),
+    "validation_cut_short": (15, 60),
+    "validation_without_loader": (15, 60),
+    "on_an_accelerator": (200, 800),
+    "bounded": (100_001, 200_002),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_steps_and_samples_are_exact(loop, name):
+    run = loop(name)
+    assert (run["steps"], run["samples"]) == COUNTS[name]
+    assert "stepwatch:" not in run["output"]
+
+
+def shares(*seconds):
+    whole = sum(filter(None, seconds))
+    names = ("data", "forward", "backward", "optimizer", "other")
+    return approx({name: None if each is None else each / whole for name, each in zip(names, seconds, strict=True)})
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("plain", shares(4, 10, 20, 5, 1)),
+        ("no_loader", shares(None, 10, 20, 5, 1)),
+        ("closure", shares(4, 10, 20, 5, 0)),
+        ("gan", shares(4, 40, 80, 10, 0)),
+        ("teacher", shares(4, 20, 20, 5, 1)),
+        ("checkpointed", shares(None, 10, 30, 5, 0)),
+    ],
+)
+def test_phases(loop, name, expected):
+    assert loop(name)["phase_share"] == expected
+    assert loop(name)["time"]["evaluation_sec"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "seconds", "left_over"),
+    [
+        ("validation", 34, 0),
+        ("validation_with_gradients", 34, 0),
+        ("validation_in_training_mode", 34, 0),
+        ("validation_on_the_training_set", 80, 0),
+        # With no loader to run out, evaluation ends with the model's last call.
+        ("validation_cut_short", 15, 2),
+        ("validation_without_loader", 34, 2),
+    ],
+)
+def test_evaluation_is_apart(loop, name, seconds, left_over):
+    run = loop(name)
+    assert run["time"]["evaluation_sec"] == approx(3 * seconds)
+    assert run["samples_per_sec"] == approx(14 * 4 / (14 * 40 + 2 * left_over))
+
+
+def test_skipped_updates_are_counted(loop):
+    assert (loop("overflows")["skipped_steps"], loop("plain")["skipped_steps"]) == (2, 0)
+
+
+def test_a_busy_device_hides_the_hosts_wait_and_is_never_waited_for(loop):
+    run = loop("on_an_accelerator")
+    assert run["returned"] == 0
+    assert run["phase_share"] == shares(0, 10, 20, 5, 0)
+    assert (run["samples_per_sec"], run["host_phase_share"]["data"]) == approx((4 / 35, 4 / 35))
+    assert run["findings"] == []
+
+
+def test_an_idle_device_is_input_bound(loop):
+    (finding,) = loop("starved_accelerator")["findings"]
+    assert (finding["kind"], finding["time_share"]) == ("input_bound", approx(0.5))
+    assert "num_workers=0" in finding["message"]
+    assert "2.00×" in finding["message"]
+
+
+def test_a_loop_with_no_optimizer_is_told_what_to_do(loop):
+    assert loop("by_hand")["steps"] == 0
+    assert loop("by_hand")["output"].count("stepwatch.Meter") == 1
+
+
+def test_a_fault_turns_the_monitor_off_with_one_warning(loop):
+    run = loop("faulty_monitor")
+    assert (run["returned"], run["steps"]) == (4, 3)
+    assert len(run["output"].splitlines()) == 1
+    assert "ZeroDivisionError" in run["output"]
+    assert any("stopped early" in note for note in run["notes"])
+
+
+def test_a_watched_model_copies_and_nothing_is_kept_alive(loop):
+    assert loop("holds_nothing")["returned"] == {"copies": [True, True], "alive": [False] * 4}
+
+
+def test_memory_levels_off(loop):
+    objects_a_step, objects_a_call, objects_a_pass = loop("bounded")["returned"]
+    assert max(objects_a_step, objects_a_call) < 0.5
+    assert objects_a_pass < 3  # Each makes six, which are dropped every few thousand passes.
+
+
+def test_a_trace_holds_its_steps_and_they_leave_the_rate(loop):
+    run = loop("traced")
+    events = json.loads((run["folder"] / "trace-rank-0.json").read_text())["traceEvents"]
+    assert sum(event.get("name") == "aten::addmm" for event in events) == 2
+    assert (run["steps"], run["measured_steps"], run["time"]["tracing_sec"]) == (15, 11, 120)
