@@ -11,6 +11,8 @@ from stepwatch.records.bench import BenchResult
 from stepwatch.records.flops import Peak
 from stepwatch.records.trials import Measurement, Timing, Trial, Window
 
+_BUSY_SHARE = 0.1
+
 
 def repeats_of(trials: Sequence[Trial]) -> list[Trial]:
     """The trials since the last failure: those at the batch size that ran."""
@@ -117,6 +119,10 @@ def _add_steadiness(result: BenchResult, timings: Sequence[Timing]) -> None:
         )
     elif not is_settled:
         result.notes.append("Not steady: steps were still getting faster after the warm-up. Raise --num-warm-iter.")
+    if (_mean(timing.core_wait_share for timing in timings) or 0) > _BUSY_SHARE:
+        result.notes.append(
+            "Threads waited for a core, so this is too slow: the machine was busy, or --threads is high."
+        )
     if result.skipped_steps:
         result.notes.append(
             f"{result.skipped_steps} of {result.steps} timed steps had gradients that were not finite, "
@@ -148,7 +154,8 @@ def _sample_rate(windows: Sequence[Window]) -> tuple[float | None, float | None,
     rate = _divided(_total(window.samples for window in windows), sum(window.seconds for window in windows))
     if rate is None:
         return None, None, None
-    return rate, *rate_interval(rate, [(window.samples or 0) / window.seconds for window in windows])
+    low, high = rate_interval(rate, [(window.samples or 0) / window.seconds for window in windows])
+    return rate, low, high
 
 
 def _total(values: Iterable[Any]) -> Any:

@@ -83,7 +83,7 @@ def run_bench(request: Request, arguments: list[str] | None = None) -> BenchSumm
         progress.rows = len(plan.rows)
         workers.settle()
         try:
-            sweep.measure(lambda: _save(request, plan, run, sweep, complete=False))
+            sweep.complete(lambda: _save(request, plan, run, sweep, complete=False))
         except KeyboardInterrupt:
             raise Interrupted(_save(request, plan, run, sweep, complete=False)) from None
     return _save(request, plan, run, sweep, complete=True)

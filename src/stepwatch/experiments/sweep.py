@@ -34,6 +34,7 @@ class Sweep:
         self._request, self._plan, self._run, self._workers, self._progress = request, plan, run, workers, progress
         self._options = request.options
         self._repeats = 1 if self._options.bench in PROFILES else self._options.repeats
+        self._on_host = plan.environment.device == "cpu"
         self._is_one_workload = len({row.label for row in plan.rows}) == 1
         self._trials: dict[_Key, list[Trial]] = defaultdict(list)
         self.libraries: dict[str, str] = {}
@@ -49,7 +50,7 @@ class Sweep:
         peak = max(self._peaks, key=lambda peak: peak.flops_per_sec, default=None)
         return [with_utilisation(self._results[row], peak) for row in self._plan.rows if row in self._results]
 
-    def measure(self, save: Callable[[], None]) -> None:
+    def complete(self, save: Callable[[], object]) -> None:
         for number, row in enumerate(self._plan.rows):
             self._progress.start_row(number, f"{row.label} {row.mode}")
             worked = False
@@ -93,7 +94,7 @@ class Sweep:
     def _try(self, row: Row, batch_size: int | None, ranks: int, repeat: int) -> Trial:
         started = time.perf_counter()
         self._progress.start_trial(batch_size, ranks, repeat, self._repeats)
-        outcome = self._reason_not_to_run(row) or self._run_trial(row, batch_size, ranks, repeat)
+        outcome = self._reason_not_to_run(row) or self._measure(row, batch_size, ranks, repeat)
         trial = Trial(
             workload=row.label,
             source_digest=row.digest,
@@ -112,12 +113,11 @@ class Sweep:
     def _reason_not_to_run(self, row: Row) -> Failure | None:
         inference = self._results.get(dataclasses.replace(row, mode="inference")) if row.mode == "train" else None
         if inference is not None and inference.error is not None:
-            return Failure("skipped", "Not run, because inference failed. --bench train runs it alone.")
+            return Failure("skipped", "Inference failed. --bench train runs training alone.")
         return row.failure
 
-    def _run_trial(self, row: Row, batch_size: int | None, ranks: int, repeat: int) -> list[Measurement] | Failure:
-        options, limit = self._options, parse_bytes(self._options.memory_limit)
-        on_host = self._plan.environment.device == "cpu"
+    def _measure(self, row: Row, batch_size: int | None, ranks: int, repeat: int) -> list[Measurement] | Failure:
+        options = self._options
         seconds = (options.budget or DEFAULT_BUDGET_SECONDS) / options.repeats
         order = TrialOrder(
             name=row.name,
@@ -132,9 +132,19 @@ class Sweep:
             strict=self._is_one_workload,
             with_loader=options.with_loader,
             find_peak=len(self._peaks) < _PEAK_MEASUREMENTS,
-            device_memory_limit=None if on_host else limit,
+            device_memory_limit=None if self._on_host else parse_bytes(options.memory_limit),
             ranks=ranks,
         )
+        if row.mode == "profile":
+            # In a process of its own: it leaves whatever the user's module holds on the meta device.
+            outcome = self._run_order(dataclasses.replace(order, unallocated=True), row)
+            if outcome and not (isinstance(outcome, Failure) and outcome.kind == "crash"):
+                return outcome
+        return self._run_order(order, row)
+
+    def _run_order(self, order: TrialOrder, row: Row) -> list[Measurement] | Failure:
+        limit = parse_bytes(self._options.memory_limit) if self._on_host else None
+        workers = [self._workers[order.repeat * order.ranks + rank] for rank in range(order.ranks)]
         measured: list[Measurement] = []
 
         def on_progress(progress: dict[str, Any]) -> None:
@@ -145,30 +155,27 @@ class Sweep:
         with tempfile.TemporaryDirectory(prefix="stepwatch-") as meeting:
             order = dataclasses.replace(order, rendezvous=Path(meeting, "ranks").as_uri())
             outcome = run_jobs(
-                [
-                    (self._workers[repeat * ranks + rank], dataclasses.replace(order, rank=rank))
-                    for rank in range(ranks)
-                ],
+                [(worker, dataclasses.replace(order, rank=rank)) for rank, worker in enumerate(workers)],
                 "profile:profile" if row.mode in PROFILES else "trial:measure",
-                timeout=options.timeout,
-                memory_limit=limit if on_host else None,
+                timeout=self._options.timeout,
+                memory_limit=limit,
                 on_progress=on_progress,
             )
-        for rank in range(ranks):
-            self._keep_output(f"{row.label} {row.mode}, batch {batch_size}, rank {rank}", repeat * ranks + rank)
+        for rank, worker in enumerate(workers):
+            self._keep_output(f"{row.label} {row.mode}, batch {order.batch_size}, rank {rank}", worker.take_output())
         if not isinstance(outcome, Failure):
-            measured = msgspec.convert(outcome, list[Measurement])
+            measured = [msgspec.convert(answer, Measurement) for answer in outcome if answer is not None]
         elif measured:
             measured[0].notes.append(f"FLOPs could not be counted. {outcome.message}")
         else:
             return outcome
         # A peak between two polls must fail as surely as one that was seen.
-        if on_host and limit is not None and sum(each.peak_memory_bytes or 0 for each in measured) > limit:
+        if limit is not None and sum(each.peak_memory_bytes or 0 for each in measured) > limit:
             return over_limit(limit)
         return measured
 
-    def _keep_output(self, title: str, worker: int) -> None:
-        if output := self._workers[worker].take_output():
+    def _keep_output(self, title: str, output: bytes) -> None:
+        if output:
             with (self._run.folder / OUTPUT_LOG).open("ab") as log:
                 log.write(f"== {title}\n".encode() + output)
 

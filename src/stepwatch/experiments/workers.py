@@ -76,7 +76,7 @@ class Worker:
             self.take_output()
         self._busy = True
         search_path = [str(Path(entry).absolute()) for entry in sys.path]
-        self.send("job", Job(function, cloudpickle.dumps(argument), search_path))
+        self.send("job", Job(function, cloudpickle.dumps(argument), search_path, str(Path.cwd())))
 
     def send(self, kind: str, body: object = None) -> None:
         assert self._server is not None and self._server.stdin is not None

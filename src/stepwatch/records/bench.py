@@ -43,7 +43,7 @@ class BenchOptions:
         for size in sizes:
             check_number("--batch-size", size, whole=True, low=1, high=2**31)
         mode = "inference" if str(self.bench).lower() == "infer" else self.bench
-        spelt_out = {
+        spelt_out: dict[str, Any] = {
             "bench": choose("--bench", mode, ("inference", "train", "both", *PROFILES)),
             "batch_size": tuple(dict.fromkeys(sizes)),
             "results_format": choose("--results-format", self.results_format, ("csv", "json")),

@@ -27,6 +27,7 @@ class Job(msgspec.Struct):
     """Pickled by the manager, so that tuples and the user's objects arrive as they are."""
     search_path: list[str]
     """The manager's sys.path, where a function given as an object finds its modules."""
+    directory: str
 
 
 def encode(kind: str, body: object = None) -> bytes:

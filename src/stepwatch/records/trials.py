@@ -36,6 +36,8 @@ class TrialOrder:
     strict: bool = True
     """Refuse an option that this workload does not read."""
     with_loader: bool = False
+    unallocated: bool = False
+    """Profile without weights, or answer None."""
     find_peak: bool = False
     device_memory_limit: int | None = None
     rank: int = 0
@@ -63,6 +65,7 @@ class Timing(msgspec.Struct, kw_only=True):
     """Whether steps had stopped getting faster when the timing began."""
     drift: float | None = None
     skipped_steps: int = 0
+    core_wait_share: float | None = None
 
 
 class Measurement(msgspec.Struct, kw_only=True):

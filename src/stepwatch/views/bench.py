@@ -32,10 +32,11 @@ def render_bench(summary: Summary) -> str:
 
 def _title(results: Sequence[BenchResult]) -> str:
     first = results[0]
-    parts = [_shape(first) != UNKNOWN and f"input {_shape(first)}", f"{_parameters(first)} parameters"]
-    parts.append(first.gmacs and f"{_macs(first.gmacs)} a sample")
+    parts = [f"input {_shape(first)}"] if _shape(first) != UNKNOWN else []
+    parts.append(f"{_parameters(first)} parameters")
+    parts += [f"{_macs(first.gmacs)} a sample"] if first.gmacs else []
     name = first.workload if not first.workload.startswith("hf:") else f"{first.workload} ({first.model_class})"
-    return f"{name}: {', '.join(part for part in parts if isinstance(part, str))}"
+    return f"{name}: {', '.join(parts)}"
 
 
 def _side_by_side(results: Sequence[BenchResult]) -> list[str]:
@@ -127,19 +128,21 @@ def _known(figures: list[Figure], results: Sequence[BenchResult]) -> list[Figure
 
 
 def _remarks(summary: Summary, *, named: bool) -> list[str]:
-    """Each remark once, with the rows that it is about."""
+    """Each note once, with the rows that it is about; then the failures."""
     about: dict[str, list[str]] = defaultdict(list)
+    failures = []
     for result in summary.results:
-        row = f"{result.workload} {result.mode}" if named else result.mode
+        row = f"{result.workload} {result.mode}" if named or result.error else result.mode.capitalize()
         if len(summary.options.get("batch_size") or ()) > 1:
             row += f" at batch {result.batch_size_asked}"
-        for remark in [*_loader_gap(result), *result.notes, *([result.error] if result.error else [])]:
-            about[remark].append(f"FAILED {row}" if remark == result.error else row)
-    lines = []
-    for remark, rows in about.items():
-        is_general = len(rows) == len(summary.results) and not rows[0].startswith("FAILED")
-        lines.append(remark if is_general else f"{', '.join(rows)}: {remark}")
-    return lines + ([] if summary.complete else ["Interrupted. Run the same command with --resume to finish."])
+        if result.error:
+            failures.append(f"{'Skipped' if result.error_kind == 'skipped' else 'FAILED'} {row}: {result.error}")
+        for note in [*_loader_gap(result), *result.notes]:
+            about[note].append(row)
+    everything = len(summary.results) - len(failures)
+    notes = [note if len(rows) == everything else f"{', '.join(rows)}: {note}" for note, rows in about.items()]
+    unfinished = [] if summary.complete else ["Interrupted. Run the same command with --resume to finish."]
+    return notes + failures + unfinished
 
 
 def _loader_gap(result: BenchResult) -> list[str]:

@@ -30,7 +30,8 @@ class SweepProgress:
         self._show("")
 
     def start_row(self, number: int, title: str) -> None:
-        self._number, self._row_started = number, time.monotonic()
+        self._number = number
+        self._row_started = self._last_line = time.monotonic()
         self._row = f"[{number + 1}/{self.rows}] {title}"
 
     def start_trial(self, batch_size: int | None, ranks: int, repeat: int, repeats: int) -> None:
@@ -55,7 +56,7 @@ class SweepProgress:
         if not resumed:
             self._row_seconds.append(time.monotonic() - self._row_started)
         if result.error is not None:
-            outcome = f"{'failed. ' if result.error_kind != 'skipped' else ''}{result.error}"
+            outcome = f"{'skipped' if result.error_kind == 'skipped' else 'failed'}. {result.error}"
             outcome += f"\n{result.traceback.rstrip()}" if result.traceback else ""
         elif result.samples_per_sec is not None:
             outcome = f"{number(result.samples_per_sec)} samples/s"

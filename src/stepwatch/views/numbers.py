@@ -37,6 +37,8 @@ def flop_rate(flops_per_sec: float | None) -> str:
 def percent(share: float | None) -> str:
     if share is None:
         return UNKNOWN
+    if 0 < share < 0.0005:
+        return "<0.1%"
     return f"{share:.0%}" if abs(share) >= 0.0995 or share == 0 else f"{share:.1%}"
 
 

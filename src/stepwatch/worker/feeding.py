@@ -33,7 +33,8 @@ class Held:
 
 def hold_batches(workload: Workload, placement: Placement, at_most: int = _HELD_BATCHES) -> Held:
     """The workload's first batches."""
-    originals, batches, counts, held_bytes = [], [], [], 0
+    originals: list[Any] = []
+    batches, counts, held_bytes = [], [], 0
     for original in islice(workload.batches, at_most):
         if any(original is earlier for earlier in originals):
             break

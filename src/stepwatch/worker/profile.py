@@ -20,7 +20,7 @@ from stepwatch.worker.work import count_step
 from stepwatch.workloads.order import Built
 
 
-def profile(order: TrialOrder, channel: Channel) -> Measurement:
+def profile(order: TrialOrder, channel: Channel) -> Measurement | None:
     device = find_device(order.settings.device)
     made: list[Measurement] = []
 
@@ -30,10 +30,8 @@ def profile(order: TrialOrder, channel: Channel) -> Measurement:
         assert made[-1].profile is not None
         return made[-1].profile
 
-    # The other libraries run the model for real.
-    if order.mode != "profile" or without_weights(lambda: build(order), count) is None:
-        count(build(order), device.torch)
-    return made[-1]
+    counted = without_weights(lambda: build(order), count) if order.unallocated else count(build(order), device.torch)
+    return None if counted is None else made[-1]
 
 
 def _count(order: TrialOrder, built: Built, device: Device, where: torch.device) -> Measurement:

@@ -78,6 +78,7 @@ def _run(job: Job, channel: Channel) -> NoReturn:
             module, _, name = job.function.partition(":")
             function = getattr(import_module(f"stepwatch.worker.{module}"), name)
             sys.path[:0] = [entry for entry in job.search_path if entry not in sys.path]
+            os.chdir(job.directory)
             sys.argv[:] = ["stepwatch"]  # The user's module may parse it.
             channel.send("result", function(pickle.loads(job.argument), channel))
         except BaseException as error:

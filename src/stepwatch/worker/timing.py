@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from stepwatch.analysis.warmup import MIN_STEPS, drift, is_steady
+from stepwatch.measure.contention import CoreWait
 from stepwatch.measure.counting import Count, add_counts
 from stepwatch.measure.device import Device
 from stepwatch.measure.recorder import Recorder, TimedStep
@@ -49,6 +50,7 @@ class Timer:
         steps = schedule.steps or self._agree(_steps_in(schedule.seconds, typical, period))
         phases = schedule.phases or (typical is not None and typical >= _FREE_PHASES_SECONDS)
         skipped_before = getattr(self._step, "skipped", 0)
+        core_wait = CoreWait()
         window = self.window(islice(source, steps), "timing", steps=steps, phases=phases)
         timed = window.step_seconds
         if schedule.warmup_steps is None:
@@ -61,6 +63,7 @@ class Timer:
             warmup_steps=len(warm),
             warmup_seconds=sum(warm),
             settled=settled,
+            core_wait_share=core_wait.share(),
             drift=drift([sum(timed[start : start + period]) for start in range(0, len(timed) - period + 1, period)]),
             skipped_steps=getattr(self._step, "skipped", 0) - skipped_before,
         )

@@ -41,6 +41,7 @@ def _classifier(order: Order) -> Built:
     classes = 10 if options.num_classes is None else options.num_classes
     if classes < 2:
         raise UsageError(f"{order.name} needs --num-classes of at least 2.")
+    create: Callable[..., nn.Module]
     if order.name.target == "cnn":
         size, read, create = classifiers.image_size(options, (3, 32, 32)), CLASSIFIER_OPTIONS, demo_models.cnn
     else:

@@ -1,6 +1,5 @@
 """The optimizer of a workload that has none of its own. Names and defaults are timm's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,13 +25,14 @@ class OptimizerChoice:
         # Noted rather than refused, because timm's command lines carry such pairs.
         self.notes = [f"{flag_name(name)} has no effect on {self._name}." for name in sorted(given - takes)]
 
-    def fields(self) -> dict[str, Callable[..., Any]]:
+    def fields(self) -> dict[str, Any]:
         """For a Workload."""
         return {"param_groups": self._groups, "optimizer": self._build}
 
     def _groups(self, model: nn.Module) -> list[dict[str, Any]]:
         exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()  # type: ignore[operator]
-        plain, decayed = [], []
+        plain: list[nn.Parameter] = []
+        decayed: list[nn.Parameter] = []
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 is_plain = nn.parameter.is_lazy(parameter) or parameter.ndim <= 1 or name in exempt

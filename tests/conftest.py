@@ -1,0 +1,32 @@
+import os
+from contextlib import nullcontext
+
+# Test processes run side by side, and OpenMP's threads spin when they have to share cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from commands import run_main
+
+from stepwatch.experiments import bench, bench_plan
+from stepwatch.experiments.workers import Workers
+from stepwatch.records.workloads import WorkloadName
+
+
+@pytest.fixture(scope="session")
+def shared_workers():
+    names = [WorkloadName("timm", "any"), WorkloadName("torchvision", "any")]
+    with Workers(2, bench_plan.modules_to_preload(names)) as workers:
+        yield workers
+
+
+@pytest.fixture
+def in_project(tmp_path, monkeypatch, shared_workers):
+    """An empty working directory, with experiments spared the seconds that importing torch takes."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(bench, "Workers", lambda *_: nullcontext(shared_workers))
+    return tmp_path
+
+
+@pytest.fixture
+def stepwatch_command(in_project, capsys):
+    return lambda *arguments: run_main(capsys, *arguments)

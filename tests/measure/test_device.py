@@ -1,0 +1,133 @@
+"""One contract for every Device: the host, fakes whose work finishes late, and a real accelerator."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from fakes import Clock, fake_accelerator
+
+from stepwatch import UsageError
+from stepwatch.measure.counting import Count
+from stepwatch.measure.device import Device, find_device, is_out_of_memory, present_devices
+from stepwatch.measure.recorder import Recorder
+
+
+def host():
+    clock, held = Clock(), []
+    allocate = lambda size: held.append(torch.ones(size, dtype=torch.uint8))  # noqa: E731
+    return SimpleNamespace(device=Device(clock), work=lambda: clock.advance(0.05), allocate=allocate, tolerance=1e-6)
+
+
+def fake(metal):
+    device, api = fake_accelerator(metal)
+    return SimpleNamespace(device=device, work=lambda: api.queue(0.05), allocate=api.allocate, tolerance=1e-6)
+
+
+def real():
+    device, held = find_device(), []
+    assert device.asynchronous, "These tests need an accelerator."
+    matrix = torch.randn(4096, 4096, device=device.torch)
+
+    def work():
+        for _ in range(10):
+            matrix @ matrix
+
+    def allocate(size):
+        held.append(torch.ones(size, dtype=torch.uint8, device=device.torch))
+
+    work()
+    return SimpleNamespace(device=device, work=work, allocate=allocate, tolerance=0.25)
+
+
+@pytest.fixture(params=["host", "cuda-like", "mps-like", pytest.param("real", marks=pytest.mark.gpu)])
+def rig(request):
+    return {"host": host, "real": real}.get(request.param, lambda: fake(request.param == "mps-like"))()
+
+
+def test_marks_agree_with_the_clock_across_syncs(rig):
+    device = rig.device
+    device.synchronize()
+    started, first = device.clock(), device.mark()
+    rig.work()
+    last = device.mark()
+    assert device.is_done(last) != device.asynchronous
+    device.synchronize()
+    elapsed = device.clock() - started
+    assert device.is_done(first) and device.is_done(last)
+    assert device.seconds_between(first, last) == pytest.approx(elapsed, rel=rig.tolerance)
+
+
+def test_earlier_work_is_not_billed_to_later_steps(rig):
+    for _ in range(4):
+        rig.work()
+    recorder = Recorder(rig.device)
+    for rounds in (1, 2, 1):
+        for _ in range(rounds):
+            rig.work()
+        recorder.end_step(Count(1, torch.tensor(rounds, device=rig.device.torch)))
+    rig.device.synchronize()
+    steps = recorder.drain()
+    assert [step.seconds / steps[0].seconds for step in steps] == pytest.approx([1, 2, 1], rel=rig.tolerance)
+    assert [step.count.tokens for step in steps] == [1, 2, 1]
+
+
+def test_memory_follows_an_allocation(rig):
+    before = rig.device.memory()
+    rig.allocate(2**27)
+    assert rig.device.memory() - before >= 0.9 * 2**27
+    assert 2**27 <= rig.device.peak_memory() <= rig.device.total_memory()
+    assert rig.device.name()
+
+
+def test_random_state_comes_back(rig):
+    state = rig.device.random_state()
+    torch.rand(3, device=rig.device.torch)
+    rig.device.set_random_state(state)
+    assert torch.equal(rig.device.random_state(), state)
+
+
+@pytest.mark.parametrize("metal", [False, True])
+def test_a_memory_limit_becomes_a_fraction(metal):
+    device, api = fake_accelerator(metal)
+    device.limit_memory(2**32)
+    assert api.memory_fraction == 0.25
+
+
+def test_finding_devices():
+    assert find_device().torch.type == present_devices()[0]
+    assert find_device("CPU").torch == torch.device("cpu")
+    for absent in {"cuda", "mps", "xpu"} - set(present_devices()):
+        with pytest.raises(UsageError, match="Did you mean --device"):
+            find_device(absent)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA out of memory. Tried to allocate 2.00 GiB",
+        "CUDA error: out of memory",
+        "HIP out of memory. Tried to allocate 20.00 MiB",
+        "MPS backend out of memory (MPS allocated: 17.45 GB)",
+        "XPU out of memory. Tried to allocate 1.00 GiB",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes.",
+        "could not create a primitive",
+    ],
+)
+def test_out_of_memory_is_recognised_under_another_error(message):
+    outer = ValueError("the step failed")
+    outer.__cause__ = RuntimeError(message)
+    assert is_out_of_memory(outer) and is_out_of_memory(outer.__cause__)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "mat1 and mat2 shapes cannot be multiplied",
+        "CUDA error: an illegal memory access was encountered",
+        "could not create a primitive descriptor for a convolution",
+    ],
+)
+def test_other_errors_are_not(message):
+    assert not is_out_of_memory(RuntimeError(message))
