@@ -4,9 +4,9 @@ import random
 from itertools import count
 
 import pytest
+from fakes import Clock, fake_accelerator
 
 import stepwatch as sw
-from fakes import Clock, fake_accelerator
 from stepwatch.analysis.training import summarize
 from stepwatch.measure.device import Device
 from stepwatch.measure.vitals import Vitals

@@ -47,7 +47,11 @@ def test_lightning_logs_the_rate_without_validation(framework, name):
 def test_transformers_logs_reach_callbacks_that_come_first(framework):
     run = framework("transformers_accumulating")
     returned = run["returned"]
-    heard = [(log.get("throughput/samples_per_sec"), log.get("throughput/tokens_per_sec")) for log in returned["heard"] if "loss" in log]
+    heard = [
+        (log.get("throughput/samples_per_sec"), log.get("throughput/tokens_per_sec"))
+        for log in returned["heard"]
+        if "loss" in log
+    ]
     assert heard == [(None, None), *[approx((8, 40))] * 5]
     for summary in (run, returned["summary"]):
         assert (summary["tokens"], summary["token_slots"]) == (44 * 5, 44 * 8)

@@ -53,7 +53,8 @@ def test_the_rate_agrees_with_the_scripts_own_clock(planted):
 
 
 @pytest.mark.parametrize(
-    "name", ["late_in_forward", "late_in_backward", "late_with_batch_norm", "late_before_a_barrier", "late_when_sharded"]
+    "name",
+    ["late_in_forward", "late_in_backward", "late_with_batch_norm", "late_before_a_barrier", "late_when_sharded"],
 )
 def test_a_straggler_is_named_wherever_the_others_wait(planted, name):
     run = planted(name)

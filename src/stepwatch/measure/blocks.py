@@ -86,7 +86,7 @@ class Blocks:
         for index, looks in seen.items():
             if index in part:
                 for phase, look in looks:
-                    _add_look(block.lines, phase, look)
+                    _add_look(block.lines, "data" if look.activity == "loading" else phase, look)
                     if look.activity and phase != GRADIENT_WAIT:
                         block.activities[look.activity] = block.activities.get(look.activity, 0.0) + look.seconds
         limit = max(self.usual_seconds * SLOW_FACTOR, self.usual_seconds + SLOW_MARGIN)

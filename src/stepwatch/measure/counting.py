@@ -32,7 +32,7 @@ def count_batch(batch: Any) -> Count:
         if type(inputs) is Tensor and type(targets) is Tensor and inputs.is_floating_point():
             shape, target_shape = inputs.shape, targets.shape
             if shape and target_shape and shape[0] == target_shape[0]:
-                return Count(shape[0])
+                return tuple.__new__(Count, (shape[0], None, None))  # A third of the cost of Count()
     if isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), Tensor):
         return _count_text(batch)
     if isinstance(batch, PackedSequence):

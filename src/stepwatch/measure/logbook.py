@@ -17,10 +17,10 @@ from stepwatch.measure.counting import Count
 from stepwatch.measure.device import Device
 from stepwatch.measure.environment import describe_environment
 from stepwatch.measure.recorder import Recorder
-from stepwatch.measure.sampler import LONGEST_INTERVAL, SHORTEST_INTERVAL, Sampler
+from stepwatch.measure.sampler import Sampler
 from stepwatch.measure.vitals import Vitals, cpu_quota, machine_cores
 from stepwatch.records.run import Run
-from stepwatch.records.steplog import EVALUATION, Facts, Record, Start, Tail, log_name
+from stepwatch.records.steplog import EVALUATION, Block, Facts, Record, Start, Tail, log_name
 
 # Steps wait in the recorder for at most this many more. So few objects never outlive the youngest garbage collections.
 BATCH = 128
@@ -126,7 +126,6 @@ class Logbook:
         steps = self.recorder.take()
         if steps.seconds:
             self.blocks.add(steps, self._sampler.looks, asynchronous=self.recorder.device.asynchronous)
-            self._sampler.interval = min(max(self.blocks.usual_seconds / 3, SHORTEST_INTERVAL), LONGEST_INTERVAL)
 
     def _write(self, tail: Tail | None = None) -> None:
         self._collect()
@@ -138,6 +137,7 @@ class Logbook:
         blocks, self.blocks.unwritten = self.blocks.unwritten, []
         for block in blocks:
             self.rates.add(block)
+        self._sampler.pace(self.blocks.usual_seconds, 0.0 if _is_ragged(blocks) else elapsed)
         if self._failed:
             return
         reading = self._vitals.reading(device, self.steps, elapsed)
@@ -177,6 +177,11 @@ class Logbook:
             seconds, phases = self.recorder.since_last_step(mark)
             tail = Tail(seconds=seconds, evaluation_seconds=phases.get(EVALUATION, 0.0), closed=closing)
         self._write(tail)
+
+
+def _is_ragged(blocks: list[Block]) -> bool:
+    slow = sum(block.step_us[step.step - block.first] for block in blocks for step in block.slow) / 1e6
+    return slow > 0.08 * sum(block.seconds for block in blocks)
 
 
 def warn(message: str) -> None:

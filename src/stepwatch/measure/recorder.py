@@ -73,7 +73,8 @@ class Recorder:
 
     def end_step_at(self, lap_count: int, count: Count) -> float:
         """End a step in hindsight, with the first `lap_count` laps. `count` was `fetched` before the last."""
-        laps, self.laps = self.laps[:lap_count], self.laps[lap_count:]
+        laps, self.laps = self.laps, self.laps[lap_count:]
+        del laps[lap_count:]
         _, time, mark = laps[-1]
         self._steps.append((laps, time, mark, count))
         return time

@@ -20,18 +20,20 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
+from stepwatch.monitor.gradient_wait import GradientWait
 from stepwatch.monitor.options import ATTACHED, ProbeOptions
 from stepwatch.monitor.probe import Probe
+from stepwatch.monitor.shortcut import QuickProbe
 
 Function = Callable[..., Any]
 
 
 def attach(encoded_options: str) -> Probe:
     options = msgspec.json.decode(encoded_options, type=ProbeOptions)
-    probe = Probe(options)
+    probe = QuickProbe(options)
     with suppress(OSError):
         Path(options.folder, ATTACHED).touch()
-    for method in vars(Probe).values():
+    for method in (method for each in (Probe, QuickProbe, GradientWait) for method in vars(each).values()):
         if isinstance(method, FunctionType):
             _hide_from_compiler(method, with_callees=True)
 

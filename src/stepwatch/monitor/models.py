@@ -40,6 +40,15 @@ class Models:
             model = self._models[key] = Model(module, lambda _: self._models.pop(key, None))
         return model
 
+    def is_plain(self, key: int) -> bool:
+        """Whether the module with this id is known to have weights, and to take its batch first."""
+        model = self._models.get(key)
+        return model is not None and model.has_weights and model.time_first is None
+
+    def is_weightless(self, key: int) -> bool:
+        model = self._models.get(key)
+        return model is not None and not model.has_weights
+
     def add_optimizer(self, optimizer: Any) -> None:
         key = id(optimizer)
         self.optimizers[key] = weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None))

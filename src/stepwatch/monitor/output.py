@@ -7,7 +7,6 @@ from typing import Any
 
 import psutil
 
-from stepwatch.measure.counting import Count
 from stepwatch.measure.logbook import Logbook
 from stepwatch.measure.recorder import Recorder
 from stepwatch.measure.vitals import place_in_job
@@ -34,11 +33,7 @@ class Output:
         self.log = Logbook(run, start, recorder)
         self.log.facts = facts
         self._tracer = Tracer(self.log, options.trace_steps) if options.trace_steps else None
-
-    def end_step(self, lap_count: int, count: Count) -> None:
-        self.log.end_step_at(lap_count, count)
-        if self._tracer is not None:
-            self._tracer.after_step()
+        self.end_step = self.log.end_step_at if self._tracer is None else self._tracer.end_step
 
     def close(self) -> None:
         if self._tracer is not None:

@@ -1,11 +1,10 @@
 """Finds the steps of a script from what its hooks report: fetches, model calls, backward passes and updates.
 
-A step is a round of updates, which ends when every optimizer has had its turn or one comes up again. Evaluation is
-a batch that a model saw and that nothing was trained on, or calls without gradients that are not part of every step.
+Evaluation is a batch that a model saw and that nothing was trained on, or calls without gradients that are not part
+of every step.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from threading import get_ident, main_thread
 from typing import Any, TypeVar, cast
@@ -19,10 +18,11 @@ from stepwatch.measure.device import Device
 from stepwatch.measure.logbook import at_exit, warn
 from stepwatch.measure.sampler import user_location
 from stepwatch.measure.vitals import device_in_use
+from stepwatch.monitor.gradient_wait import GradientWait
 from stepwatch.monitor.models import Models
 from stepwatch.monitor.options import ProbeOptions
-from stepwatch.monitor.output import Output
-from stepwatch.monitor.tally import UNKNOWN, Feed, Tally
+from stepwatch.monitor.rounds import Rounds
+from stepwatch.monitor.tally import Feed, Tally
 from stepwatch.monitor.timeline import Timeline
 from stepwatch.records.steplog import EVALUATION, GRADIENT_WAIT, Facts
 
@@ -61,27 +61,22 @@ class Probe:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self.output: Output | None = None
         self._tally, self._line = Tally(), Timeline(Device())
+        self._rounds = Rounds(self.options, self.facts, self.models, self._tally)
         self._thread = main_thread().ident
         self._is_capturing: Callable[[], bool] | None = None
-        self._steps = self._passes = 0
-        self._started = self._with_gradients = False
-        # The batch that was fetched last, until it is trained on; where that began; and whether it was evaluated.
+        self._passes = 0
+        self._started = self._with_gradients = self._has_peers = False
+        # The batch that was fetched last, until it is trained on, and whether it was evaluated.
         self._feed: Feed | None = None
-        self._fetch_position = 0
         self._evaluated = self._called = False
-        # The optimizers that have had their turn in this step, and the lap with which it ends unless another has one.
-        self._round: set[int] = set()
-        self._cut = 0
-        self._count = self._fetched_count = UNKNOWN
         # The update in progress.
         self._updating: list[int] = []
         self._closure_passes = 0
         self._skipped = False
         self._stepped_in_backward: list[int] = []
         self._outside_backward: str | None = None
-        self._wait_hook: Any = None
+        self._wait: GradientWait | None = None
         self._input_shape: tuple[int, ...] = ()
 
     def after_fork(self) -> None:
@@ -95,9 +90,9 @@ class Probe:
         self.off, self.inside, self.spied_on = True, "off", None
         reason = f"{type(error).__name__}: {error}"
         warn(f"stopped watching after {reason}. The script goes on.")
-        if self.output is not None:
+        if self._rounds.output is not None:
             self.facts.notes.append(f"Watching stopped early, after {reason}. The figures end there.")
-            self.output.log.close_at_exit()
+            self._rounds.output.log.close_at_exit()
 
     def _is_mine(self) -> bool:
         return get_ident() == self._thread and not (self._is_capturing and self._is_capturing())
@@ -111,22 +106,22 @@ class Probe:
         if self._evaluated:
             self._give_batch_to_evaluation()
         line = self._line
-        line.trim(self._cut)
+        line.trim()
         line.switch("data")
-        self._fetch_position = line.position()
+        line.fetch_position = line.position()
         self.inside, self._with_gradients = "data", False
         return True
 
     @harmless
     def leave_iter(self, iterator: Any) -> None:
         if hasattr(iterator, "_index_sampler"):
-            self._tally.new_feed(iterator).began = (self._line.era, self._fetch_position)
+            self._tally.new_feed(iterator).began = (self._line.era, self._line.fetch_position)
         self._leave_fetch(None)
 
     @harmless
     def leave_with_batch(self, iterator: Any, batch: Any) -> None:
         self._leave_fetch(feed := self._tally.feed_of(iterator))
-        self._tally.fetched(feed, batch)
+        self._tally.fetched(feed, feed.count(batch))
 
     @harmless
     def leave_without_batch(self, iterator: Any, exhausted: bool) -> None:
@@ -135,7 +130,9 @@ class Probe:
         if exhausted:
             self._tally.ran_out(feed)
             began = self._untrained_since(feed)
-            unknown = self._steps and not self._tally.is_trained(feed) and (self._called or not is_grad_enabled())
+            unknown = (
+                self._rounds.begun and not self._tally.is_trained(feed) and (self._called or not is_grad_enabled())
+            )
             if began is not None and (unknown or not feed.waiting) and not self._is_read_ahead(feed):
                 self._tally.discard(feed)
                 self._line.evaluated(began)
@@ -156,7 +153,7 @@ class Probe:
     def _give_batch_to_evaluation(self) -> None:
         if (feed := self._feed) is not None:
             began = self._untrained_since(feed)
-            self._line.evaluated(self._fetch_position if began is None else began)
+            self._line.evaluated(self._line.fetch_position if began is None else began)
             self._tally.discard(feed)
         self._feed, self._evaluated = None, False
 
@@ -179,7 +176,7 @@ class Probe:
         if is_grad_enabled():
             if module.training:
                 self._evaluated, line.evaluation_from = False, None
-            elif feed is not None and self._steps and not self._tally.is_trained(feed):
+            elif feed is not None and self._rounds.begun and not self._tally.is_trained(feed):
                 self._evaluated = True  # Validation without no_grad, unless a backward pass follows.
             self._with_gradients = True
             line.switch("forward")
@@ -188,7 +185,7 @@ class Probe:
         elif self._with_gradients and not self._evaluated and module.training:
             line.switch("forward")
         else:
-            routine, own = model.is_routine(self._steps), self.models.is_trained(model, module)
+            routine, own = model.is_routine(self._rounds.begun), self.models.is_trained(model, module)
             other_data = feed is not None and not self._tally.is_trained(feed)
             self._evaluated = feed is not None and (own or other_data) and not self._with_gradients
             if not routine or (own and not module.training and (feed is None or other_data)):
@@ -208,7 +205,7 @@ class Probe:
             line.evaluated(line.position())
             if self._feed is not None and not self._tally.is_trained(self._feed):
                 self._give_batch_to_evaluation()
-        line.trim(self._cut)
+        line.trim()
 
     def _spy_on(self, layer: nn.Module | None, args: tuple[Any, ...]) -> None:
         if args and isinstance(args[0], Tensor) and not args[0].is_nested:
@@ -234,7 +231,6 @@ class Probe:
         self._line = Timeline(device)
         self._line.era, self._line.resting, self._line.phase = old.era + 1, old.resting, old.resting
         self._is_capturing = device.is_capturing if device.asynchronous else None
-        self._fetch_position = 0
         return self._line
 
     def _settle_device(self) -> None:
@@ -259,8 +255,8 @@ class Probe:
         if kwargs.get("accumulate_grad", True):
             self._passes += 1
             self._count_pass()
-            if self.output is not None and self.output.log.start.world_size > 1:
-                self._split_off_waiting(args[0])
+            if self._has_peers:
+                self._wait = GradientWait(args[0], self._gradients_ready)
         if torch.is_anomaly_enabled():
             self.facts.anomaly_passes += 1
         return True
@@ -272,21 +268,11 @@ class Probe:
             self._tally.forget_input()
         else:
             self._tally.passed()
-        if self._passes == PASSES_BEFORE_NOTICE and not self._steps and not self.models.optimizers:
+        if self._passes == PASSES_BEFORE_NOTICE and not self._rounds.begun and not self.models.optimizers:
             warn(
                 f"{self._passes} backward passes and no step yet: the script has no torch.optim optimizer, and steps"
                 " are found by its updates. To measure this loop, call stepwatch.Meter().step(batch) in it."
             )
-
-    def _split_off_waiting(self, roots: Any) -> None:
-        """The engine calls back in order when the graph is done. Asking first puts us before DDP's wait for ranks."""
-        node = getattr(roots[0], "grad_fn", None) if roots else None
-        compiled = getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
-        if node is not None and not compiled:
-            self._wait_hook = node.register_prehook(self._ask_for_callback)
-
-    def _ask_for_callback(self, gradients: Any) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._gradients_ready)
 
     @harmless
     def _gradients_ready(self) -> None:
@@ -295,15 +281,15 @@ class Probe:
     @harmless
     def leave_backward(self) -> None:
         self.inside, line = self._outside_backward, self._line
-        if self._wait_hook is not None:
-            self._wait_hook.remove()
-            self._wait_hook = None
+        if self._wait is not None:
+            self._wait.remove()
+            self._wait = None
         if self._stepped_in_backward and not self._updating:
             stepped, self._stepped_in_backward = self._stepped_in_backward, []
             self._updated(stepped)
         # A gradient taken inside a model, or for a penalty, is followed by more of the forward pass.
         line.switch("forward" if self.inside and self._with_gradients else line.resting)
-        line.trim(self._cut)
+        line.trim()
 
     # Updates
 
@@ -311,8 +297,8 @@ class Probe:
     def optimizer_made(self, optimizer: Any) -> None:
         self.models.add_optimizer(optimizer)
         self._tally.several_optimizers = len(self.models.optimizers) > 1
-        if self._round and not self._updating and self._is_mine():  # A new stage of training, not a new turn.
-            self._end_step()
+        if not self._updating and self._is_mine():  # A new stage of training, not a new turn.
+            self._rounds.end(self._line)
 
     @harmless
     def enter_update(self, optimizer: Any, scaler: bool) -> bool:
@@ -324,7 +310,7 @@ class Probe:
         if self.inside == "backward":
             self._stepped_in_backward.append(id(optimizer))
             return False
-        if not self._steps:
+        if not self._rounds.begun:
             self._settle_device()
         if self.inside == "data" or not self._is_mine():
             return False
@@ -347,37 +333,16 @@ class Probe:
             line.switch("other")
 
     def _updated(self, stepped: list[int]) -> None:
-        line, tally, optimizers = self._line, self._tally, self.models.optimizers
-        if not self._round.isdisjoint(stepped):
-            self._end_step()
-        if self._round:
-            self._count = tally.extend_step(self._count)
-        else:
-            self._count = tally.open_step()
-            self._steps += 1
-        self._fetched_count = self._count if self._count[1] is None else line.recorder.fetched(self._count)
-        line.switch("other")
-        line.trained()
+        first = self._rounds.output is None
+        self._rounds.updated(self._line, stepped)
         self._passes = self._passes or 1
         self._feed, self._evaluated, self._with_gradients = None, False, False
-        self._round.update(stepped)
-        self._cut = line.position()
-        if self.output is None:
-            self.output = Output(self.options, line.recorder, self.facts, self.models.parameters())
+        assert self._rounds.output is not None
+        log = self._rounds.output.log
+        if first:
+            self._has_peers = log.start.world_size > 1
             at_exit(self.close)
-        if len(self._round) >= len(optimizers) and self._round.issuperset(list(optimizers)):
-            self._end_step()
-
-    def _end_step(self) -> None:
-        assert self.output is not None
-        tally, facts = self._tally, self.facts
-        facts.loader = tally.loader
-        facts.counted_at = "loader" if tally.by_loader >= tally.by_model else "model"
-        self.output.end_step(self._cut, self._fetched_count)
-        self._round.clear()
-        self._cut = self._fetch_position = 0
-        self._line.trained()
-        if self.output.log.closed:  # It has met a fault, and said so.
+        if log.closed:  # It has met a fault, and said so.
             self.off, self.inside = True, "off"
 
     # The rest
@@ -389,10 +354,9 @@ class Probe:
 
     @harmless
     def close(self) -> None:
-        if self.output is not None:
+        if self._rounds.output is not None:
             if self._evaluated:
                 self._give_batch_to_evaluation()
-            if self._round:
-                self._end_step()
-            self.output.close()
+            self._rounds.end(self._line)
+            self._rounds.output.close()
         self.off, self.inside = True, "off"

@@ -7,18 +7,19 @@ a backward pass claims it. Only counts are kept, never the batches.
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from stepwatch.measure.counting import Count, add_counts, count_batch
-from stepwatch.measure.nests import tensors_in
+from stepwatch.measure.nests import children_of, tensors_in
 from stepwatch.measure.sampler import user_location
 from stepwatch.records.steplog import Loader
 
 UNKNOWN = Count(None)
-_FEED = "_stepwatch_feed"
+FEED = "_stepwatch_feed"
 
 
 class Feed:
@@ -35,33 +36,40 @@ class Feed:
         self.iterator = weakref.ref(iterator)
         self._fetched = 0
         self._batch_size = self._length = None
+        self._item_list: int | None = None
+        """Which of a batch's lists has an entry for each item, if collation stacks nothing."""
         with suppress(Exception):  # The sampler is the user's, and may have no length.
             sampler = iterator._index_sampler
-            if type(sampler).__module__ == "torch.utils.data.sampler":
-                self._batch_size = getattr(sampler, "batch_size", None)
-                if type(getattr(sampler, "sampler", sampler)).__module__.startswith("torch."):
+            if iterator._auto_collation and type(sampler.batch_size) is int:
+                self._batch_size = sampler.batch_size
+                if all(type(each).__module__.startswith("torch.") for each in (sampler, sampler.sampler)):
                     self._length = len(sampler.sampler)
         self.loader = Loader(
             iterator._num_workers, iterator._persistent_workers, bool(iterator._pin_memory), user_location()
         )
 
-    def add(self, batch: Any) -> None:
+    def count(self, batch: Any) -> Count:
+        """Of the batch that has just been fetched. Never raises."""
         try:
             count = count_batch(batch)
+            if self._batch_size and (count[0] != self._batch_size or self._item_list is not None):
+                count = self._checked(count, batch)
         except Exception:  # A batch may be any object of the user's.
-            count = UNKNOWN
-        if count[0] != self._batch_size and self._batch_size:
-            count = self._checked(count, batch)
-        self.waiting.append(count)
-        self.fresh += 1
+            count = self._checked(UNKNOWN, None) if self._batch_size else UNKNOWN
         self._fetched += 1
+        return count
 
     def _checked(self, count: Count, batch: Any) -> Count:
-        """The sampler says how many items went in, which settles a batch that is opaque or has time first."""
+        """The sampler says how many items went in, which settles a batch that is opaque, unstacked or time first."""
         assert self._batch_size
         items = self._batch_size
         if self._length is not None:
             items = min(items, self._length - self._fetched * items)
+        lengths = list(_list_lengths(batch))
+        if self._item_list is None and count.samples != items and items in lengths:
+            self._item_list = lengths.index(items)
+        if self._item_list is not None and self._item_list < len(lengths):
+            return Count(lengths[self._item_list])
         if count.samples == items or items <= 0:
             return count
         if count.samples is None and self._length is not None:
@@ -95,6 +103,8 @@ class Tally:
         self.by_loader = self.by_model = 0
         """How many steps were counted each way."""
         self.several_optimizers = False
+        self.model = 0
+        """The id of the last module whose input was counted."""
         self._trained: set[int] = set()
         self._fresh: list[Feed] = []
         self._last: list[Feed] = []
@@ -109,12 +119,20 @@ class Tally:
         self._input: tuple[int, int, Count] | None = None
         self._inputs: list[Count] = []
 
+    def is_settled(self) -> bool:
+        """After a step: whether no batch is waiting, and one loader at most has been feeding the steps."""
+        return not self._last or (len(self._last) == 1 and not self._last[0].waiting)
+
+    def source(self) -> Feed | None:
+        """Where most steps' batches come from."""
+        return self._last[0] if self._last and self.by_loader >= self.by_model else None
+
     def is_trained(self, feed: Feed) -> bool:
         return feed.dataset in self._trained
 
     def new_feed(self, iterator: Any) -> Feed:
         feed = Feed(iterator)
-        setattr(iterator, _FEED, feed)
+        setattr(iterator, FEED, feed)
         # A peek at the data comes before the loop that trains makes its own iterator.
         self._fresh = [old for old in self._fresh if old.used or (self._trained and old.dataset != feed.dataset)]
         for old in self._last:
@@ -125,10 +143,11 @@ class Tally:
         return feed
 
     def feed_of(self, iterator: Any) -> Feed:
-        return iterator.__dict__.get(_FEED) or self.new_feed(iterator)
+        return iterator.__dict__.get(FEED) or self.new_feed(iterator)
 
-    def fetched(self, feed: Feed, batch: Any) -> None:
-        feed.add(batch)
+    def fetched(self, feed: Feed, count: Count) -> None:
+        feed.waiting.append(count)
+        feed.fresh += 1
         self._fetched_since_pass = True
         if feed not in self._fresh:
             self._fresh = [*self._fresh[-63:], feed]
@@ -152,10 +171,12 @@ class Tally:
             return False
         if current is not None and standing > current[1]:
             self._rows -= current[2][0] or 0
-        count = _count_input(args, kwargs, with_tokens=not (self._fresh or self.by_loader))
-        self._input = (id(module), standing, count)
-        self._rows += count[0] or 0
+        self.given(id(module), standing, count_input(args, kwargs, not (self._fresh or self.by_loader)))
         return True
+
+    def given(self, model: int, standing: int, count: Count) -> None:
+        self.model, self._input = model, (model, standing, count)
+        self._rows += count[0] or 0
 
     def correct_input(self, samples: int | None) -> None:
         if self._input is not None:
@@ -217,7 +238,18 @@ class Tally:
         return claimed
 
 
-def _count_input(args: tuple[Any, ...], kwargs: dict[str, Any], *, with_tokens: bool) -> Count:
+def _list_lengths(nest: Any) -> Iterator[int]:
+    """Of the lists whose entries are all of one kind, the outermost first."""
+    children = children_of(nest)
+    if isinstance(nest, list | tuple):
+        kinds = {(type(child), getattr(child, "dtype", None), getattr(child, "ndim", None)) for child in children}
+        if len(kinds) == 1:
+            yield len(children)
+    for child in children[:4]:
+        yield from _list_lengths(child)
+
+
+def count_input(args: tuple[Any, ...], kwargs: dict[str, Any], with_tokens: bool) -> Count:
     first = args[0] if args else kwargs.get("input_ids")
     if isinstance(first, Tensor) and not first.is_nested:
         shape = first.shape

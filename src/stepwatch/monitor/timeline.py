@@ -18,6 +18,10 @@ class Timeline:
         self.returned: tuple[float, Any] | None = None
         """When the last model call ended. Forward ends there, unless a loss and its backward pass follow."""
         self.evaluation_from: int | None = None
+        self.fetch_position = 0
+        """Where the wait for the latest batch began."""
+        self.cut = 0
+        """The laps up to the latest update, with which the step ends unless another optimizer has a turn."""
         self.era = 0
         """Goes up when positions in the laps that were noted earlier must no longer be rewritten."""
 
@@ -53,8 +57,18 @@ class Timeline:
         self.evaluation_from = None
         self.era += 1
 
-    def trim(self, keep: int) -> None:
+    def updated(self) -> None:
+        self.switch("other")
+        self.evaluation_from, self.cut = None, len(self.recorder.laps)
+        self.era += 1
+
+    def step_taken(self) -> None:
+        """The laps up to the cut have left the recorder."""
+        self.evaluation_from, self.cut, self.fetch_position = None, 0, 0
+        self.era += 1
+
+    def trim(self) -> None:
         """Bound the memory of a step that never ends, at the cost of its phases."""
-        if len(self.recorder.laps) > keep + MAX_LAPS:
-            self.recorder.laps[keep:] = [("other", *self.recorder.laps[-1][1:])]
+        if len(self.recorder.laps) > self.cut + MAX_LAPS:
+            self.recorder.laps[self.cut :] = [("other", *self.recorder.laps[-1][1:])]
             self.trained()

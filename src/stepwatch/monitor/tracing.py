@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerAction, profile
 
+from stepwatch.measure.counting import Count
 from stepwatch.measure.logbook import Logbook
 
 FIRST_STEP = 5
@@ -18,7 +19,8 @@ class Tracer:
         self._log, self._steps = log, steps
         self._profiler: Any = None
 
-    def after_step(self) -> None:
+    def end_step(self, lap_count: int, count: Count) -> None:
+        self._log.end_step_at(lap_count, count)
         done = self._log.steps - FIRST_STEP
         if done == 0:
             self._start()

@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning
 import torch
 import transformers
+from fakes import Clock
 from forking import case, run_cases
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
@@ -16,7 +17,6 @@ from torch.utils.data import DataLoader
 import stepwatch.monitor.lightning
 import stepwatch.monitor.mmengine
 import stepwatch.monitor.transformers
-from fakes import Clock
 from stepwatch.measure.device import Device
 
 clock = Clock()

@@ -49,7 +49,7 @@ def find_stalls(history: History) -> list[Stall]:
             # The longest delays first, so that small ones from noise, or a second cause, do not hide their pattern.
             floor = _weighted_median(rest) / 2
             longest = [delay for delay in rest if delay.seconds >= floor]
-            stall = _periodic(longest, history) or _at_one_line(longest, delays, history)
+            stall = _periodic(longest, delays, history) or _at_one_line(longest, delays, history)
             if stall is not None and _matters(stall.delays, history):
                 stalls.append(stall)
             done = {delay.step for delay in (stall.delays if stall else longest)}
@@ -96,7 +96,7 @@ def _weighted_median(delays: list[Delay]) -> float:
     return seconds
 
 
-def _periodic(delays: list[Delay], history: History) -> Stall | None:
+def _periodic(delays: list[Delay], everywhere: list[Delay], history: History) -> Stall | None:
     phase, steps = delays[0].phase, {delay.step for delay in delays}
     if len(steps) < 3:
         return None
@@ -108,8 +108,8 @@ def _periodic(delays: list[Delay], history: History) -> Stall | None:
     if len(regular) * period < 0.4 * history.work.steps:
         return None
     # Noise falls where the time goes. Where that is most of the step, a few evenly spaced delays prove little.
-    ordinary = history.phases.get(phase, 0.0) - sum(delay.seconds for delay in delays)
-    busy = ordinary > 0.2 * (history.work.seconds - sum(delay.seconds for delay in delays))
+    ordinary = history.phases.get(phase, 0.0) - sum(delay.seconds for delay in everywhere if delay.phase == phase)
+    busy = ordinary > 0.2 * (history.work.seconds - sum(delay.seconds for delay in everywhere))
     location = hottest_line([delay.lines for delay in regular], phase)
     if len(regular) < (3 if not busy or _is_rare(location, regular, history) else 6):
         return None

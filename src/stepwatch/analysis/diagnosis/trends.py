@@ -95,4 +95,5 @@ def _innocent_factor(history: History, early: Work, late: Work) -> float:
     ]
     # Threads that work together all wait when any one of them has no core.
     threads = 1 if history.on_accelerator else history.threads or 1
-    return factor / max(0.05, 1 - threads * max(0.0, starved[1] - starved[0]))
+    lost = max(0.0, starved[1] - starved[0]) / max(0.05, 1 - starved[0])
+    return factor / max(0.05, 1 - threads * lost)
