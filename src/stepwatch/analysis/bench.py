@@ -75,7 +75,7 @@ def _describe(result: BenchResult, measurements: Sequence[Measurement]) -> None:
 
 
 def _add_speed(result: BenchResult, repeats: Sequence[Trial]) -> None:
-    windows = [_over_ranks([each.timing.window for each in trial.measurements if each.timing]) for trial in repeats]
+    windows = [over_ranks([each.timing.window for each in trial.measurements if each.timing]) for trial in repeats]
     seconds = sum(window.seconds for window in windows)
     steps = [step for window in windows for step in window.step_seconds]
     result.steps = len(steps)
@@ -96,7 +96,7 @@ def _add_speed(result: BenchResult, repeats: Sequence[Trial]) -> None:
     # From the first repeat: later ones find the compiler's disk cache filled.
     result.compile_sec = everyone[0].compile_seconds
     if all(each.loader for each in everyone):
-        loaded = [_over_ranks([each.loader for each in trial.measurements if each.loader]) for trial in repeats]
+        loaded = [over_ranks([each.loader for each in trial.measurements if each.loader]) for trial in repeats]
         rates = _sample_rate(loaded)
         result.loader_samples_per_sec, result.loader_samples_per_sec_low, result.loader_samples_per_sec_high = rates
 
@@ -142,7 +142,7 @@ def _add_scaling(result: BenchResult, single: BenchResult) -> None:
     result.scaling_efficiency = _divided(result.samples_per_sec, (single.samples_per_sec or 0) * result.ranks)
 
 
-def _over_ranks(windows: Sequence[Window]) -> Window:
+def over_ranks(windows: Sequence[Window]) -> Window:
     """Every rank's own count, in the time that the slowest took."""
     return msgspec.structs.replace(
         max(windows, key=lambda window: window.seconds),

@@ -8,25 +8,28 @@ from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
 
+from stepwatch.cli.help import help_text
 from stepwatch.records.errors import UsageError
 from stepwatch.records.settings import Settings
 
 
 def call_with(command: Callable[..., int], name: str, arguments: list[str], usage: str, **unparsed: Any) -> int:
     """Parse `arguments` by the command's signature and docstring, and call it; or print its help."""
+    if "--help" in arguments or "-h" in arguments:
+        print(help_text(command, f"Usage: stepwatch {name} {usage}"))
+        return 0
     app = App(
         name=f"stepwatch {name}",
-        usage=f"Usage: stepwatch {name} {usage}",
         default_command=command,
-        help_format="plaintext",
+        help_flags=[],
         version_flags=[],
-        default_parameter=Parameter(negative=(), show_default=False),
+        default_parameter=Parameter(negative=()),
     )
     try:
-        function, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        _, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
     except CycloptsError as error:
         raise UsageError(str(error).strip()) from None
-    return function(*bound.args, **bound.kwargs, **(unparsed if function is command else {})) or 0
+    return command(*bound.args, **bound.kwargs, **unparsed)
 
 
 def flags_of(options: type, group: str) -> Any:

@@ -41,6 +41,7 @@ class Worker:
         self._preload, self._log = preload, log
         self._server: subprocess.Popen[bytes] | None = None
         self._job: psutil.Process | None = None
+        self._family: list[psutil.Process] = []
         self._ready = self._forks = self._busy = False
 
     def launch(self) -> None:
@@ -110,6 +111,20 @@ class Worker:
     def process(self) -> psutil.Process | None:
         return self._job
 
+    def freeze(self) -> None:
+        """Stop the job and all that it has started. Merely waiting, its threads would spin and its loaders read on."""
+        if self._job is not None and not self._family:
+            with suppress(psutil.Error):
+                self._family = [self._job, *self._job.children(recursive=True)]
+        for member in self._family:
+            with suppress(psutil.Error):
+                member.suspend()
+
+    def thaw(self) -> None:
+        for member in self._family:
+            with suppress(psutil.Error):
+                member.resume()
+
     def finish(self) -> None:
         """End the job, however far it has come, and wait until its memory is free."""
         while self._busy and self._forks:
@@ -120,7 +135,7 @@ class Worker:
                     self._job = psutil.Process(message.body)
             self._busy = message.kind not in ("exit", "gone")
         _kill_tree(self._job)
-        self._job = None
+        self._job, self._family = None, []
         if not self._forks:
             self.close()
 
@@ -133,7 +148,7 @@ class Worker:
             self._server.wait()
             with suppress(OSError):
                 self._server.stdin.close()  # type: ignore[union-attr]
-        self._server = self._job = None
+        self._server, self._job, self._family = None, None, []
         self._ready = self._forks = self._busy = False
 
     def take_output(self) -> bytes:
@@ -219,8 +234,14 @@ def run_jobs(
 
 
 def await_answers(
-    workers: Sequence[Worker], *, timeout: float, memory_limit: int | None, on_progress: OnProgress
+    workers: Sequence[Worker],
+    *,
+    timeout: float,
+    memory_limit: int | None,
+    on_progress: OnProgress,
+    idle: Sequence[Worker] = (),
 ) -> list[Any] | Failure:
+    """The jobs of `idle` workers count towards the memory limit too."""
     memory = MemoryWatch(memory_limit)
     answers: dict[int, Any] = {}
     failures: dict[int, Failure] = {}
@@ -235,7 +256,7 @@ def await_answers(
                 give_up = min(give_up, time.monotonic() + 0.5)  # The others fail in its wake; find the cause.
             elif outcome is not None:
                 answers[rank] = outcome.body
-        if not failures and memory.is_exceeded([worker.process for worker in workers if worker.process]):
+        if not failures and memory.is_exceeded([each.process for each in (*workers, *idle) if each.process]):
             return over_limit(memory.limit)
     if not failures:
         return [answers[rank] for rank in range(len(workers))]

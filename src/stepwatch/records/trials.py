@@ -1,4 +1,4 @@
-"""One trial of `bench`: what a worker is asked, and the raw figures that it brings back."""
+"""One trial: what a worker is asked, and the raw figures that it brings back."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ from stepwatch.records.settings import Settings
 from stepwatch.records.workloads import WorkloadName, WorkloadOptions
 
 TRIALS = "trials.jsonl"
+FREE_PHASES_SECONDS = 0.005
+"""From this step time on, marking the phases costs well under 1% on any device."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,33 +1,20 @@
-"""What `bench` says on stderr while it works: one changing line on a terminal, plain lines in a log."""
+"""What `bench` says on stderr while it works."""
 
-import shutil
-import sys
 import time
-from typing import Self
 
 from stepwatch.records.bench import BenchResult
 from stepwatch.views.numbers import duration, number
-from stepwatch.views.text import printable
-
-_LOG_EVERY_SECONDS = 10
+from stepwatch.views.status import StatusLine
 
 
-class SweepProgress:
+class SweepProgress(StatusLine):
     def __init__(self) -> None:
+        super().__init__()
         self.rows = 0
-        self._stream = sys.stderr
-        self._is_terminal = self._stream.isatty()
         self._row = self._trial = ""
-        self._shown = 0
-        self._row_started = self._last_line = time.monotonic()
+        self._row_started = time.monotonic()
         self._number = 0
         self._row_seconds: list[float] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._show("")
 
     def start_row(self, number: int, title: str) -> None:
         self._number = number
@@ -47,10 +34,7 @@ class SweepProgress:
         if len(self._row_seconds) >= 2:
             left = (self.rows - self._number) * sum(self._row_seconds) / len(self._row_seconds)
             line += f" (about {duration(left)} left)"
-        if self._is_terminal:
-            self._show(line)
-        elif time.monotonic() - self._last_line >= _LOG_EVERY_SECONDS:
-            self.say(line)
+        self.show(line)
 
     def finish_row(self, result: BenchResult, *, resumed: bool) -> None:
         if not resumed:
@@ -63,15 +47,3 @@ class SweepProgress:
         else:
             outcome = "done"
         self.say(f"{self._row}{' (already done)' if resumed else ''}: {outcome}")
-
-    def say(self, text: str) -> None:
-        self._show("")
-        self._last_line = time.monotonic()
-        print(printable(text), file=self._stream, flush=True)
-
-    def _show(self, line: str) -> None:
-        if line or self._shown:
-            line = printable(line)[: shutil.get_terminal_size().columns - 1]
-            self._stream.write(f"\r{line.ljust(self._shown)}\r{line}")
-            self._stream.flush()
-            self._shown = len(line)

@@ -54,12 +54,14 @@ def _preload(modules: list[str]) -> None:
     # Some libraries ask whether CUDA is there when imported. Asked this way, it can still be used after a fork.
     ours = _NVML_CHECK not in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
+    gc.disable()  # Importing makes a million objects and almost no garbage.
     for module in modules:
         with suppress(Exception):  # The job imports it again, and reports the error.
             import_module(module)
     if ours:
         del os.environ[_NVML_CHECK]
     gc.freeze()  # Or a child's first full collection would copy every page, in the middle of a step.
+    gc.enable()
 
 
 def _is_safe_to_fork() -> bool:

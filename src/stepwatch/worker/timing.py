@@ -12,7 +12,7 @@ from stepwatch.measure.contention import CoreWait
 from stepwatch.measure.counting import Count, add_counts
 from stepwatch.measure.device import Device
 from stepwatch.measure.recorder import Recorder, TimedStep
-from stepwatch.records.trials import Schedule, Timing, Window
+from stepwatch.records.trials import FREE_PHASES_SECONDS, Schedule, Timing, Window
 
 Feed = tuple[Sequence[Any], Count]
 """The batches of one step, and what they hold."""
@@ -20,8 +20,6 @@ Feed = tuple[Sequence[Any], Count]
 MIN_TIMED_STEPS = 5
 _MAX_CHOSEN_STEPS = 50_000
 _REPORT_SECONDS = 0.25
-_FREE_PHASES_SECONDS = 0.005
-"""From this step time on, marking the phases costs well under 1% on any device."""
 
 
 def _no_lap(phase: str) -> None:
@@ -46,27 +44,14 @@ class Timer:
         source = cycle(feeds)
         warm = self.warm_up(source, period, schedule)
         after_warm_up()
-        typical = _typical_seconds(warm, period) if warm else None
+        typical = typical_seconds(warm, period) if warm else None
         steps = schedule.steps or self._agree(_steps_in(schedule.seconds, typical, period))
-        phases = schedule.phases or (typical is not None and typical >= _FREE_PHASES_SECONDS)
         skipped_before = getattr(self._step, "skipped", 0)
         core_wait = CoreWait()
+        phases = schedule.phases or (typical is not None and typical >= FREE_PHASES_SECONDS)
         window = self.window(islice(source, steps), "timing", steps=steps, phases=phases)
-        timed = window.step_seconds
-        if schedule.warmup_steps is None:
-            settled = is_steady(_levelled(warm, period))
-        else:  # The count was not ours, so ask whether the window itself still began slowly.
-            settled = not _starts_slowly(_levelled(timed, period))
-        return Timing(
-            window=window,
-            first_step_seconds=(warm or timed)[0],
-            warmup_steps=len(warm),
-            warmup_seconds=sum(warm),
-            settled=settled,
-            core_wait_share=core_wait.share(),
-            drift=drift([sum(timed[start : start + period]) for start in range(0, len(timed) - period + 1, period)]),
-            skipped_steps=getattr(self._step, "skipped", 0) - skipped_before,
-        )
+        skipped = getattr(self._step, "skipped", 0) - skipped_before
+        return timing_of(warm, window, period, schedule, skipped, core_wait.share())
 
     def warm_up(self, source: Iterator[Feed], period: int, schedule: Schedule) -> list[float]:
         if schedule.warmup_steps is not None:
@@ -112,7 +97,42 @@ class Timer:
         return _window_of(timed + recorder.drain())
 
 
-def _typical_seconds(warm: Sequence[float], period: int) -> float:
+def timing_of(
+    warm: Sequence[float], window: Window, period: int, schedule: Schedule, skipped: int, core_wait: float | None
+) -> Timing:
+    timed = window.step_seconds
+    if schedule.warmup_steps is None:
+        settled = is_steady(_levelled(warm, period))
+    else:  # The count was not ours, so ask whether the window itself still began slowly.
+        settled = not _starts_slowly(_levelled(timed, period))
+    return Timing(
+        window=window,
+        first_step_seconds=(warm or timed)[0],
+        warmup_steps=len(warm),
+        warmup_seconds=sum(warm),
+        settled=settled,
+        core_wait_share=core_wait,
+        drift=drift([sum(timed[start : start + period]) for start in range(0, len(timed) - period + 1, period)]),
+        skipped_steps=skipped,
+    )
+
+
+def joined(windows: Sequence[Window]) -> Window:
+    phase_seconds: Counter[str] = Counter()
+    for window in windows:
+        phase_seconds.update(window.phase_seconds)
+    total: Any = add_counts(Count(window.samples, window.tokens, window.token_slots) for window in windows)
+    return Window(
+        seconds=sum(window.seconds for window in windows),
+        step_seconds=[step for window in windows for step in window.step_seconds],
+        samples=total.samples,
+        tokens=total.tokens,
+        token_slots=total.token_slots,
+        phase_seconds=dict(phase_seconds),
+    )
+
+
+def typical_seconds(warm: Sequence[float], period: int) -> float:
     """A step's time at the end of the warm-up."""
     return fmean(warm[-period * max(1, len(warm) // period // 3) :])
 

@@ -1,7 +1,6 @@
 """Runs a model once under observation, and returns what that cost."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from stepwatch.measure.flops.keeper import Keeper
 from stepwatch.measure.flops.ledger import Ledger
 from stepwatch.measure.flops.watcher import Watcher
+from stepwatch.measure.nests import tensors_in
 from stepwatch.records.errors import UsageError
 from stepwatch.records.flops import FlopCount
 
@@ -64,7 +64,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 
 def _backpropagate(output: object) -> None:
-    tensors = list(_tensors_in(output))
+    tensors = list(tensors_in(output))
     if not tensors:
         raise UsageError(
             f"Cannot count backward: found no tensor in the result, a {type(output).__name__}."
@@ -74,15 +74,3 @@ def _backpropagate(output: object) -> None:
     if roots:
         # Not autograd.grad, which reentrant checkpointing refuses. The keeper puts the old gradients back.
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
-
-
-def _tensors_in(nest: object) -> Iterator[Tensor]:
-    if isinstance(nest, Tensor):
-        yield nest
-    elif isinstance(nest, Mapping):
-        yield from _tensors_in(list(nest.values()))
-    elif isinstance(nest, list | tuple):
-        for item in nest:
-            yield from _tensors_in(item)
-    elif dataclasses.is_dataclass(nest):
-        yield from _tensors_in([getattr(nest, field.name, None) for field in dataclasses.fields(nest)])
