@@ -1,0 +1,53 @@
+"""How many steps each process of a comparison is timed for, and in how many turns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stepwatch.records.compare import CompareOptions, Turn, Warmed
+from stepwatch.records.trials import FREE_PHASES_SECONDS
+
+_TURN_SECONDS = 0.06
+"""Short turns share the machine's noise between the arms; shorter ones would mostly measure cold caches."""
+_MAX_STEPS = 20_000
+
+
+@dataclass(frozen=True)
+class Pace:
+    steps: list[int]
+    """By arm."""
+    turns: int
+    most_untimed: int
+    """Timing starts up to this many steps late, so that it does not always meet a periodic cost at the same point."""
+    phases: bool
+
+    def turn(self, arm: int, number: int, untimed: int) -> Turn:
+        before, after = (self.steps[arm] * done // self.turns for done in (number, number + 1))
+        return Turn(steps=after - before, untimed=0 if number else untimed, phases=self.phases)
+
+
+def set_pace(warmed: Sequence[Warmed], options: CompareOptions, seconds: float, set_up_seconds: float) -> Pace:
+    """`seconds` is for all rounds, and `set_up_seconds` what building and warming up all arms took once."""
+    step_seconds = [each.step_seconds for each in warmed]
+    slowest, arms = max(step_seconds), len(warmed)
+    if not slowest:  # There was no warm-up to go by.
+        steps, multiples = options.num_bench_iter or 20, [1] * arms
+    else:
+        # Each process has a bias of its own, so many short rounds beat a few long ones, until starting them costs more.
+        wanted = max(min(0.8, max(0.3, seconds / 80)), min(set_up_seconds, seconds / 10) / arms / 2)
+        steps = options.num_bench_iter or _round_steps(wanted / slowest, affordable=seconds / 8 / arms / slowest)
+        # Arms that are alike run the very same steps; a much faster one runs about as long.
+        multiples = [1 if options.num_bench_iter else int(slowest / max(each, 1e-9)) for each in step_seconds]
+    return Pace(
+        steps=[steps * max(1, min(multiple, _MAX_STEPS // steps)) for multiple in multiples],
+        turns=max(1, min(steps, round(steps * slowest / _TURN_SECONDS) if slowest else 10)),
+        most_untimed=min(steps // 2, 10) - 1 if steps >= 10 and options.num_warm_iter is None else 0,
+        phases=options.detail
+        or all(not each.asynchronous or each.step_seconds >= FREE_PHASES_SECONDS for each in warmed),
+    )
+
+
+def _round_steps(wanted: float, affordable: float) -> int:
+    """People log and save every 5, 10 or 20 steps, and a whole number of those periods weighs their cost exactly."""
+    if wanted >= 15:
+        return min(_MAX_STEPS, 20 * max(1, round(wanted / 20)))
+    return 10 if affordable >= 10 else max(2, int(affordable))

@@ -1,0 +1,111 @@
+"""A git revision's files in a temporary folder. The work tree, the index and the repository are only read."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepwatch.records.errors import UsageError, did_you_mean
+from stepwatch.records.run import RUNS_HOME
+
+# An index of our own must not be split or thinned by the user's configuration, nor start their hooks or daemons.
+_PLAIN = ("core.splitIndex=false", "core.sparseCheckout=false", "core.fsmonitor=false", f"core.hooksPath={os.devnull}")
+
+
+@dataclass(frozen=True)
+class Revision:
+    name: str
+    commit: str
+    root: Path
+    """Of the work tree."""
+
+    def __str__(self) -> str:
+        return self.commit[:8] if self.commit.startswith(self.name) else f"{self.name} ({self.commit[:8]})"
+
+    def packages(self) -> frozenset[str]:
+        found = [*self.root.glob("*/__init__.py"), *self.root.glob("src/*/__init__.py")]
+        return frozenset(path.parent.name for path in found)
+
+    @contextmanager
+    def exported(self, borrowed: Path | None = None) -> Iterator[Path]:
+        """`borrowed`, a file of the work tree, is copied in if the revision lacks it."""
+        with tempfile.TemporaryDirectory(prefix="stepwatch-", ignore_cleanup_errors=True) as scratch:
+            folder = Path(scratch).resolve() / "revision" / self.root.name
+            _export(self.root, self.commit, folder, Path(scratch, "index"))
+            if borrowed is not None and not (folder / borrowed).exists():
+                (folder / borrowed).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.root / borrowed, folder / borrowed)
+            _link_what_git_lacks(self.root, folder)
+            yield folder
+
+    def holds(self, path: Path) -> bool:
+        return _git(self.root, "cat-file", "-e", f"{self.commit}:{path.as_posix()}", may_fail=True) is not None
+
+
+def find_revision(name: str, beside: Path | None) -> Revision:
+    """In the repository that holds the working directory, or else the file `beside`."""
+    if shutil.which("git") is None:
+        raise UsageError("--against needs git, which is not installed.")
+    places = [Path.cwd(), *([beside.absolute().parent] if beside else [])]
+    top = next(filter(None, (_git(place, "rev-parse", "--show-toplevel", may_fail=True) for place in places)), None)
+    if top is None:
+        raise UsageError(f"--against needs a git repository, and git finds none that it may use at {Path.cwd()}.")
+    root = Path(top.rstrip("\r\n")).resolve()
+    commit = _git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}", may_fail=True)
+    if not commit:
+        known = (_git(root, "for-each-ref", "--format=%(refname:short)") or "").split()
+        offer = did_you_mean(name, known) or did_you_mean(f"origin/{name}", known)
+        shallow = _git(root, "rev-parse", "--is-shallow-repository") == "true\n"
+        raise UsageError(f"git knows no revision {name!r}.{offer}{' This clone is shallow: fetch it first.' * shallow}")
+    return Revision(name, commit.strip(), root)
+
+
+def _export(repository: Path, commit: str, folder: Path, index: Path) -> None:
+    """Not `git archive`, which leaves out submodules and whatever is marked export-ignore."""
+    folder.mkdir(parents=True, exist_ok=True)
+    index.unlink(missing_ok=True)
+    _git(repository, "read-tree", commit, index=index)
+    _git(repository, "checkout-index", "--all", f"--prefix={folder.as_posix()}/", index=index)
+    for entry in (_git(repository, "ls-tree", "-r", "-z", commit) or "").split("\0"):
+        if entry.startswith("160000"):
+            facts, _, path = entry.partition("\t")
+            if (repository / path / ".git").exists():  # One that the user never fetched stays empty on both sides.
+                _export(repository / path, facts.split()[2], folder / path, index)
+
+
+def _link_what_git_lacks(root: Path, folder: Path) -> None:
+    """Data, weights and built extensions are in no revision, so both sides share them. New source is B's alone."""
+
+    def listed(*flags: str) -> set[str]:
+        return set((_git(root, "ls-files", "-z", "--others", "--directory", *flags) or "").split("\0")) - {""}
+
+    new = listed("--exclude-standard", "--no-empty-directory")
+    for name in sorted(listed()):
+        original, link = root / name, folder / name
+        is_new_source = name in new and (name.endswith(".py") or (original / "__init__.py").exists())
+        if not (is_new_source or original.name in ("__pycache__", RUNS_HOME.name)):
+            _link(original, link)
+
+
+def _link(original: Path, link: Path) -> None:
+    with suppress(OSError):  # Windows may refuse links. A file that the revision then misses is reported by it.
+        if not link.exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(original, target_is_directory=original.is_dir())
+
+
+def _git(folder: Path, *arguments: str, index: Path | None = None, may_fail: bool = False) -> str | None:
+    # Inside a git hook, these would point every command at the hook's repository and index.
+    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    environment |= {"GIT_OPTIONAL_LOCKS": "0"} | ({"GIT_INDEX_FILE": str(index)} if index else {})
+    command = ["git", *(word for setting in _PLAIN for word in ("-c", setting)), *arguments]
+    done = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode == 0:
+        return os.fsdecode(done.stdout)
+    if may_fail:
+        return None
+    raise UsageError(f"git {arguments[0]} failed in {folder}: {done.stderr.decode(errors='replace').strip()}")

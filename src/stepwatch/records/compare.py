@@ -1,0 +1,168 @@
+"""What `compare` is asked, the raw rounds that it plays, and what it answers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from stepwatch.records.bench import BenchResult, parse_bytes
+from stepwatch.records.environment import Environment
+from stepwatch.records.errors import UsageError, choose
+from stepwatch.records.options import check_number, flag_name, option
+from stepwatch.records.run import FORMAT_VERSION
+from stepwatch.records.trials import Trial
+
+ROUNDS = "rounds.jsonl"
+DEFAULT_BUDGET_SECONDS = 60.0
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+Verdict = Literal["faster", "slower", "same", "undecided"]
+Gate = Literal["passed", "tripped", "undecided"]
+Ending = Literal["decided", "budget", "interrupted", "failed", "edited"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions:
+    bench: str | None = option(None, "train (the default) or inference.")
+    batch_size: int | None = option(None, "By default, the workload's own.", alias="-b")
+    budget: float | None = option(None, "Seconds in all; 60 by default. It ends sooner once the answer is clear.")
+    margin: float = option(2.0, "A difference within this percentage counts as the same; 2 by default.")
+    fail_if_slower: float | None = option(None, "Exit 1 if B is shown to take over this percentage longer than A.")
+    with_loader: bool = option(False, "Time your Workload on its real loader, not on batches in memory.")
+    detail: bool = option(False, "Time the phases even of a very short step on an accelerator.")
+    num_warm_iter: int | None = option(None, "Untimed steps in each process. By default, until they are steady.")
+    num_bench_iter: int | None = option(None, "Timed steps in each process. Raise it to see a rare, periodic cost.")
+    nproc: int = option(1, "Local ranks in each arm.")
+    memory_limit: str | None = option(None, "Such as 8GiB. By default, 80% of the host memory that is free.")
+    timeout: float = option(900.0, "Seconds without progress after which a process is ended; 900 by default.")
+    out: Path | None = option(None, "The run folder. By default, a new one under .stepwatch.")
+    json: Path | None = option(None, "Write the summary here too.")
+    markdown: Path | None = option(None, "Write a summary for a pull request here.")
+
+    def __post_init__(self) -> None:
+        if self.bench is not None:
+            mode = "inference" if str(self.bench).lower() == "infer" else self.bench
+            object.__setattr__(self, "bench", choose("--bench", mode, ("train", "inference")))
+        for name in ("out", "json", "markdown"):
+            object.__setattr__(self, name, getattr(self, name) and Path(getattr(self, name)).expanduser())
+        for name, high in (("batch_size", 2**31), ("nproc", 256), ("num_bench_iter", 1_000_000)):
+            check_number(flag_name(name), getattr(self, name), whole=True, low=1, high=high)
+        check_number("--num-warm-iter", self.num_warm_iter, whole=True, high=1_000_000)
+        for name in ("budget", "timeout", "margin"):
+            check_number(flag_name(name), getattr(self, name), above=True)
+        check_number("--fail-if-slower", self.fail_if_slower)
+        parse_bytes(self.memory_limit)
+        if self.json and self.markdown and self.json.resolve() == self.markdown.resolve():
+            raise UsageError("--json and --markdown name the same file. Give each its own.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkout:
+    """Where an arm's own code is."""
+
+    root: Path
+    """The work tree, resolved."""
+    revision: Path | None = None
+    """A copy of another revision, to be used in its place."""
+    packages: frozenset[str] | None = None
+    """With --against, those in the repository. An installed copy of one would stand in for both sides alike."""
+
+
+class Warmed(msgspec.Struct, kw_only=True):
+    """A process's first answer: it is ready for its turns."""
+
+    step_seconds: float
+    batch_size: int | None
+    asynchronous: bool
+    device: str
+    device_share: float | None
+    """Of an accelerator's memory, what it needed."""
+    sources: dict[str, str | None]
+    """The digest of each module that it took from its checkout; None for one that git does not hold."""
+
+
+class Turn(msgspec.Struct, kw_only=True):
+    steps: int
+    untimed: int = 0
+    """Steps to run first."""
+    phases: bool = True
+
+
+class Round(msgspec.Struct, kw_only=True):
+    """A line of rounds.jsonl: one fresh process, or group of ranks, for each arm."""
+
+    trials: list[Trial]
+    interleaved: bool
+    """False when each arm had the machine to itself from start to end."""
+    interpreters: list[int]
+    """Which separately started interpreter each arm's process came from."""
+    seconds: float
+
+
+class Arm(msgspec.Struct, kw_only=True):
+    letter: str
+    label: str
+    settings: dict[str, Any] | None = None
+    result: BenchResult | None = None
+
+
+class PhaseChange(msgspec.Struct, kw_only=True):
+    """How much longer a phase takes for the same samples, as a share of A's whole step."""
+
+    phase: str
+    change: float
+    change_low: float | None
+    change_high: float | None
+
+
+class Change(msgspec.Struct, kw_only=True):
+    """An arm's throughput over A's."""
+
+    verdict: Verdict = "undecided"
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+
+
+class ArmChange(Change, kw_only=True):
+    arm: str
+    budget_needed_sec: float | None = None
+    """For an undecided arm: about the budget with which a new comparison would decide."""
+    phases: list[PhaseChange] = []
+
+
+class RowChange(Change, kw_only=True):
+    """A model that two saved runs or tables both hold."""
+
+    model: str
+    img_size: int | None
+    samples_per_sec: tuple[float, float]
+    batch_size: tuple[int | None, int | None]
+
+
+class Summary(Change, kw_only=True):
+    """summary.json. Its verdict and speed-up are B's; for saved results, the geometric mean of the rows."""
+
+    format_version: int = FORMAT_VERSION
+    command: str = "compare"
+    environment: Environment
+    method: Literal["interleaved", "alternated", "saved"]
+    mode: str
+    margin_percent: float
+    fail_if_slower_percent: float | None = None
+    gate: Gate | None = None
+    arms: list[Arm]
+    comparisons: list[ArmChange] = []
+    rounds: int | None = None
+    interpreters: int | None = None
+    elapsed_sec: float | None = None
+    ending: Ending | None = None
+    """None while it goes on, and for saved results."""
+    rows: list[RowChange] = []
+    only_in_a: list[str] = []
+    only_in_b: list[str] = []
+    notes: list[str] = []
+    error: str | None = None
+    traceback: str | None = None
+    folder: str | None = None
