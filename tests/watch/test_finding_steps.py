@@ -18,6 +18,8 @@ COUNTS = {
     "batch_sampler": (3, 10),
     "ready_batches": (3, 10),
     "opaque_batches": (3, 20),
+    "unstacked_batches": (3, 20),
+    "unstacked_stream": (3, 19),
     "workers": (6, 40),
     "no_loader": (8, 28),
     "cycled": (7, 48),
@@ -102,6 +104,17 @@ def test_evaluation_is_apart(loop, name, seconds, left_over):
     run = loop(name)
     assert run["time"]["evaluation_sec"] == approx(3 * seconds)
     assert run["samples_per_sec"] == approx(14 * 4 / (14 * 40 + 2 * left_over))
+
+
+def test_the_shortcut_changes_no_figure(forked):
+    outcome = forked("shortcut.py")
+    for seed in range(8):
+        full, quick = outcome(f"full_{seed}"), outcome(f"quick_{seed}")
+        assert quick["returned"] > quick["steps"] / 3
+        assert quick["output"] == full["output"] == ""
+        for key in ("steps", "samples", "skipped_steps", "samples_per_sec", "phase_share", "step_p95_ms"):
+            assert quick[key] == approx(full[key]), (seed, key)
+        assert quick["time"]["evaluation_sec"] == approx(full["time"]["evaluation_sec"])
 
 
 def test_skipped_updates_are_counted(loop):

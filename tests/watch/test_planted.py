@@ -27,6 +27,11 @@ def test_workers_that_deliver_in_bursts_are_input_bound_not_a_stall(planted):
     assert "stall" not in [finding["kind"] for finding in run["findings"]]
 
 
+def test_a_slow_function_that_makes_batches_is_found_without_a_loader(planted):
+    run = planted("slow_batch_function")
+    assert only("input_bound", run)["location"] == run["returned"]
+
+
 def test_a_meter_without_laps_still_finds_a_slow_loader(planted):
     summary = planted("slow_loader_under_a_meter")["returned"]
     assert summary["phase_share"]["data"] is None

@@ -1,4 +1,4 @@
-"""Training loops in many styles. Their clock is a fake: an item takes 1 s, forward 10, backward 20, an update 5."""
+"""Training loops in many styles."""
 
 import copy
 import gc
@@ -10,84 +10,26 @@ import weakref
 
 import forking
 import torch
-import torch._dynamo  # An optimizer imports it, which every fork would repeat.
-from fakes import fake_accelerator
 from forking import case
+from parts import (
+    API,
+    HELD_OUT,
+    LOADER,
+    UNEVEN,
+    Descent,
+    Items,
+    Net,
+    clock,
+    make,
+    read_ahead,
+    train,
+    update,
+    use_accelerator,
+    validate,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, Dataset
-
-from stepwatch.measure.device import Device
-
-ACCELERATOR, API = fake_accelerator()
-clock = API.clock
-work = clock.advance
-
-
-class Items(Dataset):
-    def __init__(self, length=20):
-        self.length = length
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        clock.advance(1)
-        return torch.full((3,), index / 20), torch.zeros(3)
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(3, 3)
-        forking.probe._find_device = lambda: Device(clock) if work == clock.advance else ACCELERATOR
-
-    def forward(self, x):
-        work(10)
-        y = self.layer(x)
-        if y.requires_grad:
-            y.register_hook(lambda _: work(20))
-        return y
-
-
-class Descent(torch.optim.SGD):
-    def step(self, closure=None):
-        work(5)
-        return super().step(closure)
-
-
-def make():
-    model = Net()
-    return model, Descent(model.parameters(), lr=0.01)
-
-
-def update(model, optimizer, x):
-    optimizer.zero_grad()
-    nn.MSELoss()(model(x), torch.zeros_like(x)).backward()
-    optimizer.step()
-
-
-def read_ahead(batches):
-    batches = iter(batches)
-    current = next(batches)
-    for following in batches:
-        yield current
-        current = following
-    yield current
-
-
-def train(batches, epochs=1, after_epoch=lambda model: None):
-    model, optimizer = make()
-    for _ in range(epochs):
-        model.train()
-        for x, _ in batches():
-            update(model, optimizer, x)
-            clock.advance(1)
-        after_epoch(model)
-
-
-LOADER, HELD_OUT = DataLoader(Items(), 4), DataLoader(Items(10), 5)
-UNEVEN = DataLoader(Items(), 8)
+from torch.utils.data import DataLoader, IterableDataset
 
 
 @case
@@ -115,6 +57,24 @@ def opaque_batches():
     model, optimizer = make()
     for _ in DataLoader(Items(), 8, collate_fn=lambda items: object()):
         update(model, optimizer, torch.zeros(100, 3))
+
+
+@case
+def unstacked_batches():
+    model, optimizer = make()
+    for items in DataLoader(Items(), 8, collate_fn=list):
+        update(model, optimizer, torch.stack([x for x, _ in items]))
+
+
+@case
+def unstacked_stream():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(torch.zeros(19, 3))
+
+    model, optimizer = make()
+    for batch in DataLoader(Stream(), 8, collate_fn=lambda rows: {"x": rows}):
+        update(model, optimizer, torch.stack(batch["x"]))
 
 
 @case
@@ -337,14 +297,6 @@ def in_a_thread():
     thread.join()
 
 
-@torch.no_grad()
-def validate(model, batches=HELD_OUT):
-    model.eval()
-    for x, _ in batches:
-        model(x)
-        clock.advance(2)
-
-
 @case
 def validation():
     train(lambda: LOADER, 3, validate)
@@ -389,8 +341,7 @@ def teacher():
 @case
 def on_an_accelerator():
     """The host waits 4 s for each batch, while the device still has work."""
-    global work
-    work = API.queue
+    use_accelerator()
     model, optimizer = make()
     for _ in range(40):
         for x, _ in LOADER:
@@ -402,8 +353,7 @@ def on_an_accelerator():
 
 @case
 def starved_accelerator():
-    global work
-    work = API.queue
+    use_accelerator()
     model, optimizer = make()
     for x, _ in DataLoader(Items(1400), 70):
         update(model, optimizer, x)

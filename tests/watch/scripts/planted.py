@@ -53,6 +53,16 @@ def slow_workers():
     train(nn.Linear(3, 3), batches=DataLoader(Slow(), 2, num_workers=2))
 
 
+@case
+def slow_batch_function():
+    def get_batch():
+        time.sleep(0.05)
+        return torch.ones(4, 3)
+
+    train(nn.Linear(3, 3), batches=(get_batch() for _ in range(30)))
+    return here(-4)
+
+
 @case(watched=False)
 def slow_loader_under_a_meter():
     loader = DataLoader(Slow(), 2)
