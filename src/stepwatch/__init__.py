@@ -9,29 +9,50 @@ __version__ = "0.1.0"
 _HOMES = {
     "BenchResult": "records.bench",
     "BenchSummary": "experiments.bench",
+    "ClassificationLoss": "engine.classification",
     "Count": "measure.counting",
+    "Ensemble": "engine.ensemble",
     "FlopCount": "records.flops",
+    "Hook": "engine.hooks",
     "Meter": "measure.meter",
+    "NonFiniteError": "records.fit",
     "Settings": "records.settings",
+    "Trainer": "engine.trainer",
+    "TrainingError": "records.fit",
+    "TrainingState": "engine.hooks",
     "UsageError": "records.errors",
     "Workload": "engine.workload",
     "bench": "experiments.bench",
     "count_flops": "measure.flops",
+    "mean_loss": "engine.several",
 }
 __all__ = [
     "BenchResult",
     "BenchSummary",
+    "ClassificationLoss",
     "Count",
+    "Ensemble",
     "FlopCount",
+    "Hook",
     "Meter",
+    "NonFiniteError",
     "Settings",
+    "Trainer",
+    "TrainingError",
+    "TrainingState",
     "UsageError",
     "Workload",
     "bench",
     "count_flops",
+    "mean_loss",
 ]
 
 if TYPE_CHECKING:
+    from stepwatch.engine.classification import ClassificationLoss
+    from stepwatch.engine.ensemble import Ensemble
+    from stepwatch.engine.hooks import Hook, TrainingState
+    from stepwatch.engine.several import mean_loss
+    from stepwatch.engine.trainer import Trainer
     from stepwatch.engine.workload import Workload
     from stepwatch.experiments.bench import BenchSummary, bench
     from stepwatch.measure.counting import Count
@@ -39,6 +60,7 @@ if TYPE_CHECKING:
     from stepwatch.measure.meter import Meter
     from stepwatch.records.bench import BenchResult
     from stepwatch.records.errors import UsageError
+    from stepwatch.records.fit import NonFiniteError, TrainingError
     from stepwatch.records.flops import FlopCount
     from stepwatch.records.settings import Settings
 else:

@@ -93,11 +93,16 @@ class Guard:
             self._device.synchronize()
             self._receive()
 
+    def oldest_in_flight(self) -> Any:
+        """The label of the first step that has not been read, if any."""
+        return self._in_flight[0][0] if self._in_flight else None
+
     def _receive(self) -> None:
         while self._in_flight and self._device.is_done(self._in_flight[0][3]):
             label, parts, copy, _ = self._in_flight.popleft()
             parts = _filled(parts, copy.tolist()[::-1])
-            self.check(label, parts)
+            if not self.inspects:
+                self.check(label, parts)
             self.readings.append((label, parts))
 
 

@@ -74,7 +74,7 @@ def shard(objective: Objective, device: torch.device, ranks: Ranks) -> None:
     for name, parameter in objective.named_parameters():
         if parameter.ndim == 0:
             raise UsageError(f"FSDP2 cannot shard the scalar parameter {name}. Give it the shape (1,), or use ddp.")
-    copy_from_first_rank([*objective.parameters(), *objective.buffers()], ranks)
+    copy_from_rank(0, [*objective.parameters(), *objective.buffers()], ranks)
     mesh = init_device_mesh(device.type, (ranks.size,))
     uses = _uses(objective)
     for block in repeated_blocks(objective):
@@ -84,11 +84,11 @@ def shard(objective: Objective, device: torch.device, ranks: Ranks) -> None:
     register_fsdp_forward_method(objective, "within")
 
 
-def copy_from_first_rank(tensors: Iterable[Tensor], ranks: Ranks) -> None:
+def copy_from_rank(source: int, tensors: Iterable[Tensor], ranks: Ranks) -> None:
     if ranks.size > 1:
         for tensor in tensors:
             packed = tensor.data.contiguous()
-            dist.broadcast(packed.view(-1).view(torch.uint8), 0, group=ranks.group if tensor.is_cpu else None)
+            dist.broadcast(packed.view(-1).view(torch.uint8), source, group=ranks.group if tensor.is_cpu else None)
             tensor.data.copy_(packed)
 
 

@@ -34,7 +34,10 @@ class Placement:
         self._as_on_host = device.type == "cpu" and self._cast is None and not self._channels_last
 
     def module(self, module: nn.Module) -> None:
-        module.to(self.device)
+        if len({parameter.device for parameter in module.parameters() if not parameter.is_cpu}) > 1:
+            module._apply(lambda tensor: tensor.to(self.device) if tensor.is_cpu else tensor)  # Spread on purpose.
+        else:
+            module.to(self.device)
         self.convert(module)
 
     def convert(self, module: nn.Module) -> None:
@@ -64,7 +67,7 @@ class Placement:
     def _move_object(self, value: Any) -> Any:
         """Batches of other libraries, such as graphs and packed sequences, move themselves."""
         if isinstance(value, nn.utils.rnn.PackedSequence):
-            return value.to(self.device)._replace(data=self._move(value.data))
+            return value.to(device=self.device)._replace(data=self._move(value.data))
         return value.to(self.device) if callable(getattr(value, "to", None)) else value
 
     def _convert(self, tensor: Tensor) -> Tensor:

@@ -24,6 +24,13 @@ def enable_recomputation(model: nn.Module) -> None:
             block.forward = _Recomputed(block)  # On the instance, so that the state dict keeps its names.
 
 
+def recomputes(module: nn.Module) -> bool:
+    """Whether this module itself is known to run again during backward."""
+    own = vars(module)
+    switched_on = own.get("grad_checkpointing") is True or own.get("gradient_checkpointing") is True
+    return switched_on or isinstance(own.get("forward"), _Recomputed)
+
+
 def _use_own_switch(model: Any) -> bool:
     if hasattr(model, "set_grad_checkpointing"):  # timm
         try:

@@ -19,6 +19,7 @@ from stepwatch.engine.ranks import current_ranks
 from stepwatch.engine.recompute import enable_recomputation
 from stepwatch.engine.schedule import Schedule
 from stepwatch.engine.shares import Shares, Weight, Window
+from stepwatch.engine.stacks import check_stacks_suit
 from stepwatch.engine.workload import Workload
 from stepwatch.measure.device import Device
 from stepwatch.records.errors import UsageError
@@ -57,6 +58,7 @@ class Step:
         self.optimizer: Any = workload.optimizer(self._parameter_groups())
         if not hasattr(self.optimizer, "param_groups"):
             raise UsageError(f"Workload's optimizer returned a {type(self.optimizer).__name__}, not an optimizer.")
+        check_stacks_suit(self.optimizer)
         self.schedule = None
         if workload.scheduler is not None:
             self.schedule = Schedule(workload.scheduler(self.optimizer), workload.scheduler_interval)
@@ -145,7 +147,7 @@ class Step:
             norm = clip_gradients(self._trained(), settings.clip_grad, settings.clip_mode)
             if norm is not None:
                 parts.append((WHOLE_STEP, 1, {GRADIENT_NORM: norm.item() if self._on_host else norm.detach()}))
-        return not self._on_host or guard.check(guard.label, parts) or not guard.halts
+        return guard.inspects or not self._on_host or guard.check(guard.label, parts) or not guard.halts
 
     def saw_nonfinite(self) -> bool:
         """Whether a loss or a gradient norm on this rank has been NaN or infinite. Waits for the device."""

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from stepwatch.measure.counting import Count, as_count, count_batch
 from stepwatch.records.errors import UsageError, choose
+from stepwatch.records.fit import parse_best
 from stepwatch.records.options import check_number
 
 if TYPE_CHECKING:
@@ -94,6 +95,8 @@ class Workload:
         self.sharding = choose("sharding", self.sharding, ("auto", "deal", "own", "same"))
         check_number("Workload's epochs", self.epochs, whole=True, low=1)
         check_number("Workload's steps", self.steps, whole=True, low=1)
+        if self.best is not None:
+            parse_best(self.best)
 
     def count_of(self, batch: Any) -> Count:
         return count_batch(batch) if self.count is None else as_count(self.count(batch))

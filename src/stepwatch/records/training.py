@@ -68,7 +68,7 @@ class TrainingSummary(msgspec.Struct, kw_only=True, frozen=True):
     tokens: int | None = None
     token_slots: int | None = None
     skipped_steps: int | None = None
-    """Steps whose update a gradient scaler left out. Only `watch` sees them."""
+    """Steps whose update a gradient scaler left out, or in `fit` the guard. A Meter cannot see them."""
 
     # After warm-up, without evaluation.
     warmup_steps: int = 0

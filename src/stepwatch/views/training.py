@@ -47,7 +47,7 @@ def _headline(summary: TrainingSummary) -> str:
 def _rows(summary: TrainingSummary) -> list[tuple[str, str]]:
     counted = [f"{summary.steps:,} steps ({summary.warmup_steps:,} of warm-up)"]
     if summary.skipped_steps:
-        counted.append(f"{summary.skipped_steps:,} skipped by the scaler")
+        counted.append(f"{summary.skipped_steps:,} skipped" + (" by the scaler" if summary.command == "watch" else ""))
     counted += [f"{n:,} {unit}" for unit, n in (("samples", summary.samples), ("tokens", summary.tokens)) if n]
     rows = [("Counted", ", ".join(counted))]
     if summary.tokens_per_sec is not None:

@@ -1,0 +1,87 @@
+"""The random states that a run draws from, saved and put back."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepwatch.measure.device import Device
+
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def seed_apart(rank: int) -> None:
+    """From a state that another rank has too, to one of this rank's own."""
+    seed_everything(draw_seed() + rank)
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def generators_of(*owners: object) -> list[Any]:
+    """The generators that these objects hold as attributes."""
+    values = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+    found = [value for value in values if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)]
+    return list({id(generator): generator for generator in found}.values())
+
+
+def states_of(generators: Sequence[Any]) -> list[Any]:
+    return [_state(generator) for generator in generators]
+
+
+def restore_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif hasattr(generator, "setstate"):
+            generator.setstate(state)
+        else:
+            generator.set_state(state)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+class Randomness:
+    """The global generators of torch, Python and numpy, an accelerator's, and any others that are given."""
+
+    def __init__(self, device: Device | None = None, others: Sequence[Any] = ()) -> None:
+        self._generators = [torch.default_generator, random, np.random, *others]
+        self._device = device if device is not None and device.asynchronous else None
+
+    def state(self) -> dict[str, Any]:
+        on_device = {} if self._device is None else {self._device.torch.type: self._device.random_state()}
+        return {"host": states_of(self._generators), "device": on_device}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        restore_states(self._generators, state["host"])
+        if self._device is not None and self._device.torch.type in state["device"]:
+            self._device.set_random_state(state["device"][self._device.torch.type])
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Whatever is drawn inside leaves no trace."""
+        state = self.state()
+        try:
+            yield
+        finally:
+            self.restore(state)

@@ -1,0 +1,140 @@
+"""Starting the ranks of `stepwatch fit`, passing signals on to them, and telling how they ended."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from stepwatch.records.errors import UsageError, require
+from stepwatch.records.files import check_writable
+from stepwatch.records.fit import FitOrder, FitOutcome, run_to_continue
+from stepwatch.records.messages import Failure
+from stepwatch.records.run import MANIFEST
+
+POLL_SECONDS = 0.03
+GRACE_SECONDS = 1.0
+"""For the other ranks to report, once one has failed."""
+
+# Until training starts there is nothing to save, so Ctrl-C ends a rank without a word.
+# -P keeps the working directory off the path, where a user's random.py would replace the standard one.
+_BOOT = (
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path.append(sys.argv[1]); "
+    "from stepwatch.worker.fit import main; main(sys.argv[2:])"
+)
+_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+Rank = subprocess.Popen[bytes]
+
+
+def run_fit(order: FitOrder) -> FitOutcome:
+    """Rank 0's outcome, or that of the rank whose failure ended the job."""
+    _check(order)
+    ranks: list[Rank] = []
+    with tempfile.TemporaryDirectory(prefix="stepwatch-", ignore_cleanup_errors=True) as name, _caught() as signals:
+        exchange = Path(name)
+        try:
+            for rank in range(order.nproc):
+                ranks.append(_start(order, rank, exchange))
+            outcomes = _await(ranks, exchange, signals)
+        finally:
+            for process in ranks:
+                _kill(process)
+    failed = [(outcome.is_echo, rank, outcome) for rank, outcome in outcomes.items() if outcome.failure]
+    if not failed:
+        return outcomes.get(0) or FitOutcome(interrupted=True)
+    return min(failed, key=lambda entry: entry[:2])[2]
+
+
+def _check(order: FitOrder) -> None:
+    order.workload_options.check_apply_to([order.name])
+    if order.nproc > 1 and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UsageError("A launcher has started this as one of several ranks already. Drop --nproc.")
+    if order.options.tensorboard:
+        require("tensorboard", "--tensorboard")
+    if os.environ.get("RANK", "0") == "0" and run_to_continue(order.out, order.options.resume) is None and order.out:
+        check_writable(order.out / MANIFEST, "--out")
+
+
+def _start(order: FitOrder, rank: int, exchange: Path) -> Rank:
+    environment = os.environ | {"STEPWATCH_FIT_ORDER": pickle.dumps(order).hex()}
+    if order.nproc > 1:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = min(cores, psutil.cpu_count(logical=False) or cores)
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // order.nproc)))
+        # As torchrun sets them, for the user's own code.
+        environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+        environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(order.nproc))
+    arguments = [str(Path(__file__).parents[2]), str(os.getpid()), str(rank), str(exchange)]
+    command = [sys.executable, "-P", "-c", _BOOT, *arguments]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL if rank else None)
+
+
+@contextmanager
+def _caught() -> Iterator[list[int]]:
+    """The signals to stop that have come so far."""
+    signals: list[int] = []
+    before = {number: signal.signal(number, lambda got, _: signals.append(got)) for number in _STOPS}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _await(ranks: list[Rank], exchange: Path, signals: list[int]) -> dict[int, FitOutcome]:
+    outcomes: dict[int, FitOutcome] = {}
+    passed_on, give_up = False, float("inf")
+    while len(outcomes) < len(ranks) and time.monotonic() < give_up and signals.count(signal.SIGINT) < 2:
+        time.sleep(POLL_SECONDS)
+        if signals and not passed_on and sys.platform != "win32":
+            # A terminal or Slurm may have signalled the ranks too, and unlike Ctrl-C, this can safely come twice.
+            passed_on = True
+            for process in ranks:
+                process.terminate()
+        for rank, process in enumerate(ranks):
+            if rank not in outcomes and (outcome := _outcome(process, rank, len(ranks), exchange, bool(signals))):
+                outcomes[rank] = outcome
+                if outcome.failure or outcome.folder is None:
+                    give_up = min(give_up, time.monotonic() + GRACE_SECONDS)
+    if any(outcome.interrupted and outcome.folder is None for outcome in outcomes.values()):
+        return {}  # Stopped while starting: the others fail only because that one has gone.
+    return outcomes
+
+
+def _outcome(process: Rank, rank: int, local_ranks: int, exchange: Path, signalled: bool) -> FitOutcome | None:
+    """None while it is at work. One that has failed is not waited for: it may hang on its way out."""
+    status, outcome = process.poll(), None
+    with suppress(OSError, msgspec.DecodeError):
+        outcome = msgspec.json.decode((exchange / f"outcome-{rank}").read_bytes(), type=FitOutcome)
+    if status is None:
+        return outcome if outcome and outcome.failure else None
+    if outcome is not None:
+        return outcome
+    if signalled and -status in _STOPS:
+        return FitOutcome(interrupted=True)
+    number = rank if local_ranks > 1 else os.environ.get("RANK")
+    who = "The training process" if number is None else f"Rank {number}"
+    how = f"exited with status {status}"
+    with suppress(ValueError):
+        how = f"was ended by {signal.Signals(-status).name}"
+    why = ", as happens when memory runs out" if status == -9 else ""
+    return FitOutcome(failure=Failure("crash", f"{who} {how}{why}. --resume goes on from the last checkpoint."))
+
+
+def _kill(process: Rank) -> None:
+    if process.poll() is None:
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    child.kill()
+        process.kill()
+    process.wait()

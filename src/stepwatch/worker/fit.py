@@ -1,0 +1,118 @@
+"""One rank of `stepwatch fit`. It keeps the command's terminal, and leaves its outcome in a file."""
+
+import faulthandler
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from stepwatch.records.errors import UsageError
+from stepwatch.records.fit import FitOrder, FitOutcome, TrainingError, run_to_continue
+from stepwatch.records.messages import Failure
+from stepwatch.records.run import as_stored
+from stepwatch.worker.failures import describe_failure
+
+
+def main(arguments: list[str]) -> None:
+    manager, rank, exchange = int(arguments[0]), int(arguments[1]), Path(arguments[2])
+    faulthandler.enable()
+    threading.Thread(target=_die_with, args=(manager, exchange), daemon=True).start()
+    # From the manager itself, through the environment: never read from a file.
+    order: FitOrder = pickle.loads(bytes.fromhex(os.environ.pop("STEPWATCH_FIT_ORDER")))
+    sys.argv[:] = ["stepwatch"]  # The user's module may parse it.
+    try:
+        outcome = _fit(order, rank, exchange)
+    except KeyboardInterrupt:
+        outcome = FitOutcome(interrupted=True)
+    except BaseException as error:
+        outcome = _failed(error)
+    try:
+        (exchange / f"outcome-{rank}").write_bytes(msgspec.json.encode(outcome))
+    except OSError as error:
+        print(outcome.failure.message if outcome.failure else error, file=sys.stderr)
+        sys.exit(1)
+
+
+def _fit(order: FitOrder, rank: int, exchange: Path) -> FitOutcome:
+    from stepwatch.engine.ranks import current_ranks, join_ranks
+    from stepwatch.engine.trainer import Trainer, train
+    from stepwatch.engine.watchdog import failing_together
+
+    rendezvous = (exchange / "rendezvous").as_uri() if order.nproc > 1 else None
+    join_ranks(order.settings, rendezvous, rank, order.nproc)
+    ranks = current_ranks()
+    with failing_together(ranks):
+        workload, request = _build(order, speaks=ranks.rank == 0)
+        trainer = Trainer(workload, order.settings, out=order.out)
+        summary, interrupted = train(trainer, order.options, order.arguments, request)
+    return FitOutcome(summary=summary if ranks.rank == 0 else None, folder=str(trainer.folder), interrupted=interrupted)
+
+
+def _build(order: FitOrder, *, speaks: bool) -> tuple[Any, dict[str, Any]]:
+    """The workload, and what it was built from."""
+    from stepwatch import workloads
+    from stepwatch.engine.randomness import seed_everything
+    from stepwatch.measure.device import find_device
+    from stepwatch.workloads.order import Order
+
+    options = order.workload_options
+    seed_everything(order.seed)  # The user's module may draw as it is imported.
+    name, *others = workloads.expand(order.name, options)
+    if others:
+        raise UsageError(
+            f"{order.name} stands for {len(others) + 1} models, and fit trains one. Name it, as in {name}."
+        )
+    default = workloads.default_batch_size(name, options, find_device(order.settings.device).asynchronous)
+    if default is None and order.batch_size is not None:
+        raise UsageError(f"{name} takes no batch_size, so -b would have no effect. Give it that argument, or drop -b.")
+    batch_size = order.batch_size or default
+    request = {"workload": str(name), "batch_size": batch_size, "seed": order.seed}
+    request |= {key: getattr(options, key) for key in sorted(options.given())}
+    warnings = _changes_since(order, request) if speaks else []
+    built = workloads.build(Order(name, options, batch_size, scriptable=order.settings.torchscript))
+    if built.generated and name.kind != "demo":
+        warnings.append(
+            f"{name} comes with no data, so it trains on random batches. Return a Workload to give it yours."
+        )
+    for warning in [*built.notes, *warnings] if speaks else ():
+        print(f"Warning: {warning}", file=sys.stderr)
+    return built.workload, request
+
+
+def _changes_since(order: FitOrder, request: dict[str, Any]) -> list[str]:
+    run = run_to_continue(order.out, resume=True) if order.options.resume else None
+    if run is None or "workload" not in run.manifest.request:
+        return []
+    before, now = run.manifest.request, as_stored(request)
+    changed = sorted(key for key in (before.keys() | now.keys()) - {"settings"} if before.get(key) != now.get(key))
+    return [f"The run began with {key} {before.get(key)!r}, and has {now.get(key)!r} now." for key in changed]
+
+
+def _failed(error: BaseException) -> FitOutcome:
+    watchdog = sys.modules.get("stepwatch.engine.watchdog")
+    is_echo = watchdog is not None and watchdog.is_echo(error)
+    if isinstance(error, TrainingError):
+        message = str(error).encode(errors="backslashreplace").decode()
+        return FitOutcome(failure=Failure("exception", message), is_echo=is_echo)
+    return FitOutcome(failure=describe_failure(error), is_echo=is_echo)
+
+
+def _die_with(manager: int, exchange: Path) -> None:
+    """A command that was killed must not go on training, beside the one that resumes it."""
+    with suppress(psutil.Error):
+        process = psutil.Process(manager)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    shutil.rmtree(exchange, ignore_errors=True)
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+    os._exit(1)
