@@ -166,13 +166,13 @@ def test_padding_is_told_from_real_tokens(make, clock):
     take(meter, clock, [1], batch={"input_ids": torch.ones(2, 8, dtype=torch.long), "attention_mask": mask})
     summary = meter.summary()
     assert (summary.samples, summary.token_slots, summary.tokens) == (2, 16, 10)
-    assert (summary.flops_per_sec, summary.utilization) == (160, 0.25)
+    assert (summary.flops_per_sec, summary.utilisation) == (160, 0.25)
 
 
 def test_an_unknown_device_has_no_utilisation(make, clock):
     meter = make(flops_per_sample=1e6)
     take(meter, clock, [2], samples=4)
-    assert (meter.summary().flops_per_sec, meter.summary().utilization) == (2e6, None)
+    assert (meter.summary().flops_per_sec, meter.summary().utilisation) == (2e6, None)
 
 
 def test_start_up_is_found_and_kept_apart(make, clock):

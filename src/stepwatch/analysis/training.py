@@ -111,7 +111,7 @@ def _rates(histories: list[History]) -> dict[str, Any]:
     if flops and rate is not None:
         rates["flops_per_sec"] = flops * rate
         if start.peak_flops_per_sec:
-            rates["utilization"] = flops * rate / (start.peak_flops_per_sec * len(histories))
+            rates["utilisation"] = flops * rate / (start.peak_flops_per_sec * len(histories))
     return rates
 
 

@@ -95,7 +95,7 @@ class TrainingSummary(msgspec.Struct, kw_only=True, frozen=True):
     flops_per_sec: float | None = None
     peak_flops_per_sec: float | None = None
     """Of one device."""
-    utilization: float | None = None
+    utilisation: float | None = None
 
     time: WallTime | None = None
     peak_memory_bytes: int | None = None

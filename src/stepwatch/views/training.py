@@ -63,8 +63,8 @@ def _rows(summary: TrainingSummary) -> list[tuple[str, str]]:
     if summary.host_phase_share:
         rows.append(("On the host", " " + phase_text(summary.host_phase_share)))
     if summary.flops_per_sec is not None:
-        of_peak = f", {percent(summary.utilization)} of {flop_rate(summary.peak_flops_per_sec)} a device"
-        rows.append(("Compute", flop_rate(summary.flops_per_sec) + (of_peak if summary.utilization else "")))
+        of_peak = f", {percent(summary.utilisation)} of {flop_rate(summary.peak_flops_per_sec)} a device"
+        rows.append(("Compute", flop_rate(summary.flops_per_sec) + (of_peak if summary.utilisation else "")))
     if time := summary.time:
         parts = {"start-up": time.startup_sec, "training": time.training_sec, "evaluation": time.evaluation_sec}
         parts |= {"tracing": time.tracing_sec, "closing": time.closing_sec}
