@@ -7,7 +7,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 from commands import run_main
 
-from stepwatch.experiments import bench, bench_plan
+from stepwatch.experiments import bench
+from stepwatch.experiments.checks import modules_to_preload
 from stepwatch.experiments.workers import Workers
 from stepwatch.records.workloads import WorkloadName
 
@@ -15,7 +16,7 @@ from stepwatch.records.workloads import WorkloadName
 @pytest.fixture(scope="session")
 def shared_workers():
     names = [WorkloadName("timm", "any"), WorkloadName("torchvision", "any")]
-    with Workers(2, bench_plan.modules_to_preload(names)) as workers:
+    with Workers(2, modules_to_preload(names)) as workers:
         yield workers
 
 

@@ -10,6 +10,7 @@ _HOMES = {
     "BenchResult": "records.bench",
     "BenchSummary": "experiments.bench",
     "ClassificationLoss": "engine.classification",
+    "CompareSummary": "experiments.compare",
     "Count": "measure.counting",
     "Ensemble": "engine.ensemble",
     "FlopCount": "records.flops",
@@ -23,6 +24,7 @@ _HOMES = {
     "UsageError": "records.errors",
     "Workload": "engine.workload",
     "bench": "experiments.bench",
+    "compare": "experiments.compare",
     "count_flops": "measure.flops",
     "mean_loss": "engine.several",
 }
@@ -30,6 +32,7 @@ __all__ = [
     "BenchResult",
     "BenchSummary",
     "ClassificationLoss",
+    "CompareSummary",
     "Count",
     "Ensemble",
     "FlopCount",
@@ -43,6 +46,7 @@ __all__ = [
     "UsageError",
     "Workload",
     "bench",
+    "compare",
     "count_flops",
     "mean_loss",
 ]
@@ -55,6 +59,7 @@ if TYPE_CHECKING:
     from stepwatch.engine.trainer import Trainer
     from stepwatch.engine.workload import Workload
     from stepwatch.experiments.bench import BenchSummary, bench
+    from stepwatch.experiments.compare import CompareSummary, compare
     from stepwatch.measure.counting import Count
     from stepwatch.measure.flops import count_flops
     from stepwatch.measure.meter import Meter

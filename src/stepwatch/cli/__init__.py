@@ -13,6 +13,7 @@ from stepwatch.records.errors import UsageError, did_you_mean
 COMMANDS = {
     "bench": "How fast does a model infer and train, in how much memory, with how many FLOPs?",
     "watch": "How fast does a script train as it is, where does the time go, and what should be fixed?",
+    "compare": "Did a change help? Two workloads, settings, git revisions or saved results.",
     "fit": "Train a workload, with validation and checkpoints, on one rank or many.",
 }
 

@@ -40,8 +40,9 @@ def bench(
     package.module:make, demo:cnn (the default), demo:gpt or demo:mlp.
     """
     # Here, so that --help does not wait for them.
-    from stepwatch.experiments.bench import DEFAULT_WORKLOAD, Interrupted, run_bench
+    from stepwatch.experiments.bench import DEFAULT_WORKLOAD, run_bench
     from stepwatch.experiments.bench_plan import Request
+    from stepwatch.experiments.calls import Interrupted
     from stepwatch.records import timm_rows
     from stepwatch.records.model_list import read_model_list
     from stepwatch.records.workloads import name_workload

@@ -25,7 +25,9 @@ def help_text(command: Callable[..., int], usage: str) -> str:
     from_docstring = dict(re.findall(r"^(\w+)\n((?: +.*\n?)+)", documented, re.MULTILINE))
     groups: dict[str, list[str]] = defaultdict(list)
     signature = inspect.signature(command).parameters.values()
-    for name, kind, flag in _flags({each.name: each.annotation for each in signature if each.kind is each.KEYWORD_ONLY}):
+    for name, kind, flag in _flags(
+        {each.name: each.annotation for each in signature if each.kind is each.KEYWORD_ONLY}
+    ):
         words = " ".join((flag.help or from_docstring.get(name, "")).split())
         spelling = f"  {_spelling(name, kind, flag)}"
         lines = [" " * _FLAG_WIDTH + line for line in textwrap.wrap(words, width - _FLAG_WIDTH)]

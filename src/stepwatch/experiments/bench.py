@@ -7,17 +7,18 @@ from typing import Any
 
 import msgspec
 
-from stepwatch.experiments.bench_plan import Plan, Request, check_request, make_plan, modules_to_preload
+from stepwatch.experiments.bench_plan import Plan, Request, check_request, make_plan
+from stepwatch.experiments.calls import Interrupted, split_options
+from stepwatch.experiments.checks import modules_to_preload
 from stepwatch.experiments.sweep import Sweep
 from stepwatch.experiments.workers import Workers
 from stepwatch.records import timm_rows
 from stepwatch.records.bench import PROFILES, BenchOptions, Summary
 from stepwatch.records.errors import UsageError
 from stepwatch.records.files import is_stream, write_atomically
-from stepwatch.records.options import check_names
 from stepwatch.records.run import FORMAT_VERSION, MANIFEST, Run, as_stored
 from stepwatch.records.settings import Settings
-from stepwatch.records.workloads import WorkloadOptions, name_workload
+from stepwatch.records.workloads import name_workload
 from stepwatch.views.bench import render_bench
 from stepwatch.views.bench_progress import SweepProgress
 
@@ -35,13 +36,6 @@ class BenchSummary(Summary, kw_only=True):
         printer.text(str(self))
 
 
-class Interrupted(KeyboardInterrupt):
-    """Carries what was finished."""
-
-    def __init__(self, summary: BenchSummary) -> None:
-        self.summary = summary
-
-
 def bench(
     *workloads: str | Callable[..., Any], settings: Settings | str | Path | None = None, **options: Any
 ) -> BenchSummary:
@@ -50,19 +44,10 @@ def bench(
     `options` are the command's flags: `batch_size=[8, 16]`, `bench="train"`, `img_size=112`, `channels_last=True`.
     Wrong input raises UsageError. A workload that fails has `error` set in its result.
     """
-    check_names("option", options, BenchOptions, WorkloadOptions, Settings)
-
-    def part(kind: type) -> dict[str, Any]:
-        return {field.name: options[field.name] for field in dataclasses.fields(kind) if field.name in options}
-
-    if not isinstance(settings, Settings):
-        settings = Settings() if settings is None else Settings.load(settings)
+    own, workload_options, settings = split_options(BenchOptions, settings, options)
     given = [each for entry in workloads for each in (entry if isinstance(entry, list | tuple) else [entry])]
     names = [name_workload(workload) for workload in given or [DEFAULT_WORKLOAD]]
-    workload_options = WorkloadOptions(**part(WorkloadOptions))
-    return run_bench(
-        Request(names, BenchOptions(**part(BenchOptions)), workload_options, settings.replace(**part(Settings)))
-    )
+    return run_bench(Request(names, own, workload_options, settings))
 
 
 def run_bench(request: Request, arguments: list[str] | None = None) -> BenchSummary:

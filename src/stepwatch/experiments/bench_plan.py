@@ -5,30 +5,19 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from stepwatch.experiments.workers import Worker, run_jobs
+from stepwatch.experiments.checks import TRAINING_ONLY, check_machine, expand_names, sharing_cores, source_of
+from stepwatch.experiments.workers import Worker
 from stepwatch.records.bench import PROFILES, BenchOptions
-from stepwatch.records.environment import Environment, usable_cores
+from stepwatch.records.environment import Environment
 from stepwatch.records.errors import UsageError, require
 from stepwatch.records.files import check_writable
 from stepwatch.records.messages import Failure
 from stepwatch.records.options import flag_name
 from stepwatch.records.settings import Settings
-from stepwatch.records.workloads import OPTIMIZER_OPTIONS, WorkloadName, WorkloadOptions
-
-_PRELOADS = {
-    "timm": ["timm", "timm.optim", "timm.utils", "stepwatch.workloads.timm_models"],
-    "torchvision": ["torchvision"],
-    "transformers": ["transformers.modeling_utils", "transformers.models.auto.modeling_auto", "stepwatch.workloads.hf"],
-}
-_TRAINING_ONLY = OPTIMIZER_OPTIONS | {"smoothing", "clip_grad", "clip_mode", "accumulate", "grad_checkpointing"}
-_CHECK_SECONDS = 300
+from stepwatch.records.workloads import WorkloadName, WorkloadOptions
 
 
 @dataclass(frozen=True)
@@ -102,53 +91,14 @@ def check_request(request: Request) -> Request:
             check_writable(path, flag)
     if options.out is not None:
         check_writable(options.out / "run.json", "--out")
-    if options.nproc > 1 and request.settings.threads is None:
-        # Also for the one rank that the others are held against, so that only the number of ranks differs.
-        settings = request.settings.replace(threads=max(1, usable_cores() // options.nproc))
-        return dataclasses.replace(request, settings=settings)
-    return request
-
-
-def modules_to_preload(names: Sequence[WorkloadName]) -> list[str]:
-    """Libraries that take seconds to import. The user's own modules are imported afresh in every trial."""
-    libraries = {"transformers" if name.kind == "hf" else name.kind for name in names}
-    for name in names:
-        imports = re.findall(rb"^(?:from|import) (\w+)", _source(name) or b"", re.MULTILINE)
-        libraries |= {library.decode() for library in imports}
-    jobs = ["stepwatch.worker.checks", "stepwatch.worker.trial", "stepwatch.worker.profile"]
-    return jobs + [module for library, modules in _PRELOADS.items() if library in libraries for module in modules]
+    return dataclasses.replace(request, settings=sharing_cores(request.settings, options.nproc))
 
 
 def make_plan(request: Request, worker: Worker) -> Plan:
     options = request.options
-
-    def check(function: str, argument: object, timeout: float) -> Any:
-        outcome = run_jobs([(worker, argument)], f"checks:{function}", timeout=timeout)
-        if isinstance(outcome, Failure) and outcome.kind == "usage":
-            raise UsageError(outcome.message)
-        return outcome if isinstance(outcome, Failure) else outcome[0]
-
-    machine = check("check_machine", (request.settings, request.workload_options, options.nproc), _CHECK_SECONDS)
-    if isinstance(machine, Failure):
-        raise UsageError(f"torch does not work in this environment. {machine.message}\n{machine.traceback or ''}")
-    environment = msgspec.convert(machine["environment"], Environment)
-
-    # Checking the user's function runs their module, which must cost no row but its own.
-    groups: list[list[WorkloadName]] = []
-    for name in request.names:
-        if groups and "user" not in (name.kind, groups[-1][0].kind):
-            groups[-1].append(name)
-        else:
-            groups.append([name])
-    found: dict[WorkloadName, int | Failure | None] = {}
-    for group in groups:
-        timeout = options.timeout if group[0].kind == "user" else max(options.timeout, _CHECK_SECONDS)
-        answer = check("expand_names", (group, request.workload_options, environment.device != "cpu"), timeout)
-        if isinstance(answer, Failure):
-            found |= dict.fromkeys(group, answer)
-        else:
-            found |= msgspec.convert(answer, list[tuple[WorkloadName, int | None]])
-    return Plan(_rows(request, found), environment, machine["warnings"] + _idle_options(request))
+    environment, warnings = check_machine(worker, request.settings, request.workload_options, options.nproc)
+    found = expand_names(worker, request.names, request.workload_options, environment, options.timeout)
+    return Plan(_rows(request, found), environment, warnings + _idle_options(request))
 
 
 def _rows(request: Request, found: dict[WorkloadName, int | Failure | None]) -> list[Row]:
@@ -156,7 +106,7 @@ def _rows(request: Request, found: dict[WorkloadName, int | Failure | None]) -> 
     for name, default in found.items():
         seen[str(name)] += 1  # Two functions given as objects may share a name.
         label = str(name) if seen[str(name)] == 1 else f"{name} ({seen[str(name)]})"
-        source = name.pickled or _source(name)
+        source = name.pickled or source_of(name)
         digest = None if source is None else hashlib.sha256(source).hexdigest()[:16]
         failure = default if isinstance(default, Failure) else None
         sizes: Sequence[int | None]
@@ -176,7 +126,7 @@ def _idle_options(request: Request) -> list[str]:
     """Said, not refused: timm's command lines carry the same flags for every mode."""
     options, settings = request.options, request.settings
     given = request.workload_options.given() | settings.changes().keys()
-    idle = set() if "train" in options.modes else given & _TRAINING_ONLY
+    idle = set() if "train" in options.modes else given & TRAINING_ONLY
     if options.bench in PROFILES:
         idle |= given & {"precision", "torchcompile", "torchcompile_mode", "aot_autograd", "fuser", "threads"}
         idle |= {name for name in ("batch_size", "budget") if getattr(options, name)}
@@ -186,13 +136,3 @@ def _idle_options(request: Request) -> list[str]:
     if options.results_format != "csv" and options.results_file is None:
         warnings.append("--results-format has no effect without --results-file.")
     return warnings
-
-
-def _source(name: WorkloadName) -> bytes | None:
-    home = name.target.rpartition(":")[0]
-    if name.kind == "user" and name.pickled is None:
-        with suppress(OSError):
-            return (
-                Path(home if home.lower().endswith(".py") else f"{home.replace('.', '/')}.py").expanduser().read_bytes()
-            )
-    return None

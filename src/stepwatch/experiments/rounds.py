@@ -52,7 +52,7 @@ class Contest:
         self._memory_limit = MemoryWatch(parse_bytes(options.memory_limit)).limit
         self._pace: Pace | None = None
         self._played = self._generation = 0
-        self._born, self._start_seconds = time.monotonic(), 0.0
+        self._born = time.monotonic()
         # A frozen loader's reads and sleeps would still come to an end, and so look free.
         self.interleaves = not options.with_loader
         self.was_crowded = False

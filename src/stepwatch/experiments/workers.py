@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -43,12 +43,15 @@ class Worker:
         self._job: psutil.Process | None = None
         self._family: list[psutil.Process] = []
         self._ready = self._forks = self._busy = False
+        self.start_seconds = 0.0
+        """How long the imports took."""
 
-    def launch(self) -> None:
-        """Start importing, unless that is done or under way."""
+    def launch(self) -> bool:
+        """Start importing, unless that is done or under way. True if this call started it."""
         if self._server is not None and self._server.poll() is None:
-            return
+            return False
         self.close()
+        self._launched = time.monotonic()
         command = [sys.executable, "-P", "-c", _BOOT, str(_PACKAGE.parent), str(os.getpid()), START_METHOD]
         # A session of its own: Ctrl-C goes to the manager alone, which then ends the workers.
         self._server = subprocess.Popen(
@@ -60,6 +63,7 @@ class Worker:
         )
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         threading.Thread(target=_read_messages, args=(self._server, self._inbox), daemon=True).start()
+        return True
 
     def wait_until_ready(self) -> None:
         """If the interpreter dies instead, its next job reports that."""
@@ -68,6 +72,7 @@ class Worker:
             with suppress(queue.Empty):
                 message = self._inbox.get(timeout=_IMPORT_SECONDS)
                 self._ready, self._forks = True, message.body is True
+                self.start_seconds = time.monotonic() - self._launched
                 if message.kind != "ready":
                     self._inbox.put(message)
 
@@ -188,28 +193,33 @@ class Workers:
     """Interpreters by number. Forks of one share its memory layout, so repeats take different ones."""
 
     def __init__(self, count: int, preload: Sequence[str]) -> None:
-        self._logs: list[Any] = [tempfile.TemporaryFile("a+b", buffering=0) for _ in range(count)]  # noqa: SIM115
-        self._all = [Worker(preload, log) for log in self._logs]
+        """Numbers wrap round at `count`. An interpreter that is never asked for costs nothing."""
+        self._count, self._preload = count, preload
+        self._made: dict[int, Worker] = {}
+        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker, log in zip(self._all, self._logs, strict=True):
-            worker.close()
-            log.close()
+        self._stack.close()
 
     def __getitem__(self, number: int) -> Worker:
-        return self._all[number % len(self._all)]
+        number %= self._count
+        if number not in self._made:
+            log: Any = self._stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
+            self._made[number] = Worker(self._preload, log)
+            self._stack.callback(self._made[number].close)
+        return self._made[number]
 
-    def launch(self) -> None:
-        """Where they can be used again, start them side by side."""
-        for worker in self._all if START_METHOD == "fork" else ():
-            worker.launch()
+    def launch(self, count: int | None = None) -> None:
+        """Where they can be used again, start them, or the first `count`, side by side."""
+        for number in range(count or self._count) if START_METHOD == "fork" else ():
+            self[number].launch()
 
     def settle(self) -> None:
         """Wait for all imports, none of which may run beside a timing."""
-        for worker in self._all if START_METHOD == "fork" else ():
+        for worker in self._made.values() if START_METHOD == "fork" else ():
             worker.wait_until_ready()
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -83,6 +84,12 @@ class Run:
             except UsageError:
                 continue
         return sorted(runs, key=lambda run: run.manifest.started, reverse=True)
+
+    def discard(self) -> None:
+        """Take back a run that turned out to be wrongly asked for, so that its folder can be used again."""
+        (self.folder / MANIFEST).unlink(missing_ok=True)
+        with suppress(OSError):  # The folder holds files of the user's.
+            self.folder.rmdir()
 
     def append(self, name: str, *records: object) -> None:
         """Add lines to a log. Only one process may write to each."""

@@ -94,7 +94,9 @@ def _moved(checkout: Checkout, path: Path) -> Path:
 def _within_work_tree(checkout: Checkout, path: Path) -> Path | None:
     if _is_installed(str(path)) or (checkout.revision is not None and path.is_relative_to(checkout.revision)):
         return None
-    return next((each.relative_to(checkout.root) for each in _spellings(path) if each.is_relative_to(checkout.root)), None)
+    return next(
+        (each.relative_to(checkout.root) for each in _spellings(path) if each.is_relative_to(checkout.root)), None
+    )
 
 
 def _spellings(path: Path) -> Iterator[Path]:

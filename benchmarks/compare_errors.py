@@ -1,0 +1,160 @@
+"""How often `stepwatch compare` is wrong, beside back-to-back runs that get the same time.
+
+python benchmarks/compare_errors.py [identical] [30] [5] [3] [--threads N] [--log FILE] [--limit N]
+
+All of it takes about 90 minutes. Outcomes are appended to the log, and a second start does only what is missing.
+"""
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean, median
+
+COMMAND = [sys.executable, "-m", "stepwatch"]
+STEP_SECONDS = 0.04
+CASES = {"identical": (0, 15, 60), "30": (30, 15, 10), "5": (5, 60, 10), "3": (3, 180, 10)}
+"""The planted percentage, the budget in seconds, and the number of comparisons."""
+NEIGHBOUR = """
+import random, time
+while True:
+    end = time.monotonic() + random.expovariate(1)
+    while time.monotonic() < end:
+        bytes(8_000_000).count(1)
+    time.sleep(random.expovariate(1))
+"""
+
+
+def make(batch_size=32, slower=0):
+    """A small CNN, whose every step is drawn out by `slower` percent of its own time."""
+    import torch
+    from torch import nn
+    from torch.nn import functional as F
+
+    import stepwatch as sw
+
+    layers = []
+    for before, after in [(3, 32), (32, 64), (64, 128)]:
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
+    started = 0.0
+
+    def loss(model, batch):
+        nonlocal started
+        started = time.perf_counter()
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    def draw_out(*_):
+        end = time.perf_counter() + (time.perf_counter() - started) * slower / 100
+        while time.perf_counter() < end:
+            pass
+
+    def optimizer(parameters):
+        made = torch.optim.SGD(parameters, 1e-3)
+        made.register_step_post_hook(draw_out)
+        return made
+
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 10))
+    batch = torch.randn(batch_size, 3, 32, 32), torch.randint(10, (batch_size,))
+    return sw.Workload(model=model, batches=[batch], loss=loss, optimizer=optimizer)
+
+
+def stepwatch(command, *words):
+    """The summary, and the step times of the first trial if there is one."""
+    with tempfile.TemporaryDirectory() as folder:
+        line = [*COMMAND, command, f"{__file__}:make", *map(str, words), "--out", folder]
+        subprocess.run(line, check=True, capture_output=True)
+        summary, trials = json.loads(Path(folder, "summary.json").read_text()), Path(folder, "trials.jsonl")
+        first = json.loads(trials.read_text().splitlines()[0]) if trials.exists() else None
+    return summary, first and first["measurements"][0]["timing"]["window"]["step_seconds"]
+
+
+def batch_for_the_step(flags):
+    summary, _ = stepwatch("bench", "--bench", "train", "-b", 32, *flags)
+    return round(32 * STEP_SECONDS * 1000 / summary["results"][0]["step_time_median_ms"])
+
+
+def back_to_back(slower, seconds, flags):
+    """One process for A, then one for B, and Welch's test over their steps. Starting them is not charged."""
+    from scipy.stats import ttest_ind
+
+    steps = []
+    for percent in (0, slower):
+        words = ["--bench", "train", "--repeats", 1, "--budget", seconds / 2, "--model-kwargs", f"slower={percent}"]
+        steps.append(stepwatch("bench", *words, *flags)[1])
+    speedup = fmean(steps[0]) / fmean(steps[1])
+    is_significant = ttest_ind(*steps, equal_var=False).pvalue < 0.05
+    return {"speedup": speedup, "verdict": "undecided" if not is_significant else "faster" if speedup > 1 else "slower"}
+
+
+@contextmanager
+def neighbour(is_noisy):
+    process = subprocess.Popen([sys.executable, "-c", NEIGHBOUR]) if is_noisy else None
+    try:
+        yield
+    finally:
+        if process:
+            process.kill()
+            process.wait()
+
+
+def one_outcome(case, number, batch_size, flags):
+    slower, budget, _ = CASES[case]
+    is_noisy, flags = case == "identical" and number % 3 == 2, ["-b", batch_size, *flags]
+    with neighbour(is_noisy):
+        ours, _ = stepwatch("compare", "--vs", f"model_kwargs.slower={slower}", "--budget", budget, *flags)
+        timed = ours["arms"][0]["result"]
+        # Without what it takes to start two interpreters, which both methods must pay.
+        theirs = back_to_back(slower, max(2, ours["elapsed_sec"] - 6), flags)
+    kept = {key: ours[key] for key in ("verdict", "speedup", "speedup_low", "speedup_high", "rounds", "elapsed_sec")}
+    return {"case": case, "batch_size": batch_size, "noisy": is_noisy, "step_ms": timed["step_time_ms"]} | {
+        "compare": kept,
+        "back to back": theirs,
+    }
+
+
+def report(case, outcomes):
+    truth = 1 / (1 + CASES[case][0] / 100)
+    ours = [outcome["compare"] for outcome in outcomes]
+    print(
+        f"{case}: {len(outcomes)} comparisons, {sum(outcome['noisy'] for outcome in outcomes)} with a neighbour, "
+        f"step {median(outcome['step_ms'] for outcome in outcomes):.0f} ms, "
+        f"median time {median(each['elapsed_sec'] for each in ours):.0f} s, "
+        f"{sum(each['speedup_low'] <= truth <= each['speedup_high'] for each in ours)} intervals hold the truth"
+    )
+    for method in ("compare", "back to back"):
+        verdicts = [outcome[method]["verdict"] for outcome in outcomes]
+        error = math.sqrt(fmean(math.log(outcome[method]["speedup"] / truth) ** 2 for outcome in outcomes))
+        print(
+            f"  {method}: slower {verdicts.count('slower')}, faster {verdicts.count('faster')}, error {error:.1%} rms"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--threads")
+    parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "stepwatch-compare-errors.jsonl"))
+    parser.add_argument("--limit", type=int, default=1000, help="stop after this many new comparisons")
+    options = parser.parse_args()
+    flags = ["--threads", options.threads] if options.threads else []
+    done = [json.loads(line) for line in options.log.read_text().splitlines()] if options.log.exists() else []
+    batch_size = done[0]["batch_size"] if done else batch_for_the_step(flags)
+    left = options.limit
+    for case in options.cases:
+        outcomes = [outcome for outcome in done if outcome["case"] == case]
+        while left and len(outcomes) < CASES[case][2]:
+            outcomes.append(one_outcome(case, len(outcomes), batch_size, flags))
+            with options.log.open("a") as log:
+                print(json.dumps(outcomes[-1]), file=log)
+            left -= 1
+        if outcomes:
+            report(case, outcomes)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""`stepwatch compare`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, settings_from
+from stepwatch.cli.workload_flags import ModelKwargs, WorkloadFlags, options_from, spell_out
+from stepwatch.records.compare import CompareOptions
+from stepwatch.records.errors import UsageError
+from stepwatch.records.workloads import parse_model_kwargs
+
+CompareFlags = flags_of(CompareOptions, "Measuring")
+_ARMS = Parameter(group="What to compare")
+
+
+def run(arguments: list[str]) -> int:
+    rest, variants = (arguments, []) if {"--help", "-h"} & set(arguments) else _take_variants(arguments)
+    return call_with(compare, "compare", spell_out(rest), "A [B ...] [OPTIONS]", typed=arguments, variants=variants)
+
+
+def compare(
+    *workloads: Annotated[str, Parameter(show=False)],
+    typed: Annotated[list[str], Parameter(parse=False)],
+    variants: Annotated[list[Any], Parameter(parse=False)],
+    vs: Annotated[  # Here for --help and for "did you mean": `run` takes it out, since each use is a group of words.
+        list[str] | None,
+        _ARMS,
+        Parameter(help="key=value ..., or a settings file: B is A with these. Repeat for more."),
+    ] = None,
+    against: Annotated[str | None, _ARMS, Parameter(help="A git revision, which is A; the work tree is B.")] = None,
+    measuring: CompareFlags = None,  # type: ignore[valid-type]
+    workload: WorkloadFlags = None,  # type: ignore[valid-type]
+    model_kwargs: ModelKwargs = None,
+    settings: Annotated[Path | None, Parameter(group="Measuring", help="A TOML file of settings.")] = None,
+    setting: SettingsFlags = None,  # type: ignore[valid-type]
+) -> int:
+    """Is B really faster or slower than A?
+
+    Name two or more workloads, as for bench; or one, with --vs or --against; or two saved runs or timm tables.
+    """
+    # Here, so that --help does not wait for them.
+    from stepwatch.experiments.arms import Sides
+    from stepwatch.experiments.calls import Interrupted
+    from stepwatch.experiments.compare import run_compare
+
+    try:
+        summary = run_compare(
+            Sides(workloads, variants, against),
+            CompareOptions(**given(measuring)),
+            options_from(workload, model_kwargs),
+            settings_from(settings, setting),
+            ["compare", *typed],
+        )
+    except Interrupted as interrupt:
+        print(interrupt.summary)
+        return 130
+    print(summary)
+    return 1 if summary.error or summary.gate == "tripped" else 0
+
+
+def _take_variants(arguments: list[str]) -> tuple[list[str], list[Any]]:
+    rest: list[str] = []
+    variants: list[Any] = []
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--vs=") else [word])]
+    while words:
+        if (word := words.pop(0)) != "--vs":
+            rest.append(word)
+        elif words and words[0].lower().endswith(".toml") and "=" not in words[0]:
+            variants.append(Path(words.pop(0)))
+        else:
+            pairs = []
+            while words and "=" in words[0][1:] and not words[0].startswith("-"):
+                pairs.append(words.pop(0))
+            if not pairs:
+                raise UsageError("--vs takes key=value pairs or a .toml file, as in: --vs channels_last=true")
+            variants.append(
+                {
+                    key: None if value == "none" and key != "fuser" else value
+                    for key, value in parse_model_kwargs(pairs).items()
+                }
+            )
+    return rest, variants

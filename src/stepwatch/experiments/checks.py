@@ -1,0 +1,98 @@
+"""What every experiment finds out, in a worker, before it times anything."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stepwatch.experiments.workers import Worker, run_jobs
+from stepwatch.records.environment import Environment, usable_cores
+from stepwatch.records.errors import UsageError
+from stepwatch.records.messages import Failure
+from stepwatch.records.settings import Settings
+from stepwatch.records.workloads import OPTIMIZER_OPTIONS, WorkloadName, WorkloadOptions
+
+TRAINING_ONLY = OPTIMIZER_OPTIONS | {"smoothing", "clip_grad", "clip_mode", "accumulate", "grad_checkpointing"}
+_JOBS = ["stepwatch.worker.checks", "stepwatch.worker.trial", "stepwatch.worker.profile", "stepwatch.worker.arm"]
+_PRELOADS = {
+    "timm": ["timm", "timm.optim", "timm.utils", "stepwatch.workloads.timm_models"],
+    "torchvision": ["torchvision"],
+    "transformers": ["transformers.modeling_utils", "transformers.models.auto.modeling_auto", "stepwatch.workloads.hf"],
+}
+_CHECK_SECONDS = 300
+
+
+def modules_to_preload(names: Sequence[WorkloadName], but: frozenset[str] = frozenset()) -> list[str]:
+    """Libraries that take seconds to import. The user's own modules are imported afresh in every trial."""
+    libraries = {"transformers" if name.kind == "hf" else name.kind for name in names}
+    for name in names:
+        imports = re.findall(rb"^(?:from|import) (\w+)", source_of(name) or b"", re.MULTILINE)
+        libraries |= {library.decode() for library in imports}
+    return _JOBS + [
+        module for library, modules in _PRELOADS.items() if library in libraries - but for module in modules
+    ]
+
+
+def sharing_cores(settings: Settings, ranks: int) -> Settings:
+    """Ranks that each took every core would spin against each other."""
+    if ranks > 1 and settings.threads is None:
+        return settings.replace(threads=max(1, usable_cores() // ranks))
+    return settings
+
+
+def check_machine(
+    worker: Worker, settings: Settings, options: WorkloadOptions, ranks: int
+) -> tuple[Environment, list[str]]:
+    """The environment, and any warnings."""
+    machine = _check(worker, "check_machine", (settings, options, ranks), _CHECK_SECONDS)
+    if isinstance(machine, Failure):
+        raise UsageError(f"torch does not work in this environment. {machine.message}\n{machine.traceback or ''}")
+    return msgspec.convert(machine["environment"], Environment), machine["warnings"]
+
+
+def expand_names(
+    worker: Worker, names: Sequence[WorkloadName], options: WorkloadOptions, environment: Environment, timeout: float
+) -> dict[WorkloadName, int | Failure | None]:
+    """Each workload that the names stand for, with its default batch size, or with why it cannot be imported."""
+    # Checking the user's function runs their module, which must cost no workload but its own.
+    groups: list[list[WorkloadName]] = []
+    for name in names:
+        if groups and "user" not in (name.kind, groups[-1][0].kind):
+            groups[-1].append(name)
+        else:
+            groups.append([name])
+    found: dict[WorkloadName, int | Failure | None] = {}
+    for group in groups:
+        limit = timeout if group[0].kind == "user" else max(timeout, _CHECK_SECONDS)
+        answer = _check(worker, "expand_names", (group, options, environment.device != "cpu"), limit)
+        if isinstance(answer, Failure):
+            found |= dict.fromkeys(group, answer)
+        else:
+            found |= msgspec.convert(answer, list[tuple[WorkloadName, int | None]])
+    return found
+
+
+def file_of(name: WorkloadName) -> Path | None:
+    """The user's file, where the name gives it away."""
+    if name.kind != "user" or name.pickled is not None:
+        return None
+    home = name.target.rpartition(":")[0]
+    path = Path(home if home.lower().endswith(".py") else f"{home.replace('.', '/')}.py").expanduser()
+    return path if path.is_file() else None
+
+
+def source_of(name: WorkloadName) -> bytes | None:
+    with suppress(OSError):
+        if path := file_of(name):
+            return path.read_bytes()
+    return None
+
+
+def _check(worker: Worker, function: str, argument: object, timeout: float) -> Any:
+    outcome = run_jobs([(worker, argument)], f"checks:{function}", timeout=timeout)
+    if isinstance(outcome, Failure) and outcome.kind == "usage":
+        raise UsageError(outcome.message)
+    return outcome if isinstance(outcome, Failure) else outcome[0]
