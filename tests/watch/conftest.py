@@ -38,11 +38,22 @@ def forked(python, tmp_path_factory):
     """Runs every case of a script in scripts/, and gives a function from a case's name to its outcome."""
     if not hasattr(os, "fork"):
         pytest.skip("The cases share one import of torch by forking.")
+    import fcntl
+
+    # Workers of pytest-xdist have a folder each, side by side. The first to need a script runs it for all.
+    home = tmp_path_factory.getbasetemp()
+    home = home.parent if "PYTEST_XDIST_WORKER" in os.environ else home
 
     def forked(script):
-        folder = tmp_path_factory.mktemp(Path(script).stem)
-        done = python(SCRIPTS / script, cwd=folder)
-        assert done.returncode == 0, done.stderr
+        folder = home / f"watch-{Path(script).stem}"
+        folder.mkdir(exist_ok=True)
+        with (folder / "errors").open("a+") as errors:
+            fcntl.flock(errors, fcntl.LOCK_EX)
+            if not (folder / "status").exists():
+                done = python(SCRIPTS / script, cwd=folder)
+                errors.write(done.stderr)
+                (folder / "status").write_text(str(done.returncode))
+        assert (folder / "status").read_text() == "0", (folder / "errors").read_text()
 
         def outcome(name):
             output = (folder / f"{name}.log").read_text()

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from stepwatch.cli import main
+from stepwatch.records.secrets import without_secrets
 
 unix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals")
 WATCH = ("-m", "stepwatch", "watch")
@@ -46,7 +47,7 @@ def test_the_script_behaves_as_under_python(python, scripts, environment, tmp_pa
     (tmp_path / "site/sitecustomize.py").write_text("import os; os.environ['SITE_RAN'] = 'yes'")
     paths = os.pathsep.join([str(tmp_path / "site"), environment["PYTHONPATH"]])
     options = {"cwd": tmp_path, "input": "typed", "env": {**environment, "PYTHONPATH": paths, "TOKEN": "s3cret"}}
-    script = (scripts / "behaviour.py", "--out", "theirs", "--help", "--", "a b")
+    script = (scripts / "behaviour.py", "--out", "theirs", "--help", "--", "a b", "--login", "s3cret")
     plain = python(*script, **options)
     watched = python(*WATCH, "--out", "run", "--json", "copy.json", *script, **options)
 
@@ -60,6 +61,15 @@ def test_the_script_behaves_as_under_python(python, scripts, environment, tmp_pa
     assert summary == json.loads((tmp_path / "copy.json").read_text())
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["rank-0.jsonl", "run.json", "summary.json"]
     assert not any("s3cret" in path.read_text() for path in (tmp_path / "run").iterdir())
+
+
+def test_secrets_on_the_command_line_are_not_stored(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_abcdef")
+    typed = "a.py --api-key k1 --password=k2 db.secret=k3 --auth x:hf_abcdef --db pg://me:k4@host/a"
+    stored = "a.py --api-key *** --password=*** db.secret=*** --auth x:*** --db pg://***@host/a"
+    assert without_secrets(typed.split()) == stored.split()
+    innocent = ["--max-tokens", "5", "--tokenizer", "gpt2", "--use-token", "--lr", "1", "http://127.0.0.1:80/a@b"]
+    assert without_secrets(innocent) == innocent
 
 
 def test_weights_and_compile_counts_are_the_same(python, scripts, tmp_path):

@@ -1,7 +1,5 @@
 """The probe on the loops of scripts/loops.py, whose steps, samples and times are known by arithmetic."""
 
-import json
-
 import pytest
 
 approx = pytest.approx
@@ -54,8 +52,6 @@ COUNTS = {
     "validation_on_the_training_set": (15, 60),
     "validation_cut_short": (15, 60),
     "validation_without_loader": (15, 60),
-    "on_an_accelerator": (200, 800),
-    "bounded": (100_001, 200_002),
 }
 
 
@@ -119,48 +115,3 @@ def test_the_shortcut_changes_no_figure(forked):
 
 def test_skipped_updates_are_counted(loop):
     assert (loop("overflows")["skipped_steps"], loop("plain")["skipped_steps"]) == (2, 0)
-
-
-def test_a_busy_device_hides_the_hosts_wait_and_is_never_waited_for(loop):
-    run = loop("on_an_accelerator")
-    assert run["returned"] == 0
-    assert run["phase_share"] == shares(0, 10, 20, 5, 0)
-    assert (run["samples_per_sec"], run["host_phase_share"]["data"]) == approx((4 / 35, 4 / 35))
-    assert run["findings"] == []
-
-
-def test_an_idle_device_is_input_bound(loop):
-    (finding,) = loop("starved_accelerator")["findings"]
-    assert (finding["kind"], finding["time_share"]) == ("input_bound", approx(0.5))
-    assert "num_workers=0" in finding["message"]
-    assert "2.00×" in finding["message"]
-
-
-def test_a_loop_with_no_optimizer_is_told_what_to_do(loop):
-    assert loop("by_hand")["steps"] == 0
-    assert loop("by_hand")["output"].count("stepwatch.Meter") == 1
-
-
-def test_a_fault_turns_the_monitor_off_with_one_warning(loop):
-    run = loop("faulty_monitor")
-    assert (run["returned"], run["steps"]) == (4, 3)
-    assert len(run["output"].splitlines()) == 1
-    assert "ZeroDivisionError" in run["output"]
-    assert any("stopped early" in note for note in run["notes"])
-
-
-def test_a_watched_model_copies_and_nothing_is_kept_alive(loop):
-    assert loop("holds_nothing")["returned"] == {"copies": [True, True], "alive": [False] * 4}
-
-
-def test_memory_levels_off(loop):
-    objects_a_step, objects_a_call, objects_a_pass = loop("bounded")["returned"]
-    assert max(objects_a_step, objects_a_call) < 0.5
-    assert objects_a_pass < 3  # Each makes six, which are dropped every few thousand passes.
-
-
-def test_a_trace_holds_its_steps_and_they_leave_the_rate(loop):
-    run = loop("traced")
-    events = json.loads((run["folder"] / "trace-rank-0.json").read_text())["traceEvents"]
-    assert sum(event.get("name") == "aten::addmm" for event in events) == 2
-    assert (run["steps"], run["measured_steps"], run["time"]["tracing_sec"]) == (15, 11, 120)

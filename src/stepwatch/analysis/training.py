@@ -187,12 +187,15 @@ def _notes(histories: list[History], settled: bool | None) -> list[str]:
         notes.append(f"Ranks logged from {min(counts):,} to {max(counts):,} steps.")
     if first.earlier.steps or first.start.resumed_from:
         notes.append(f"Totals are of the whole run; the rest is of the last {first.total.steps:,} steps' process.")
+    if changes := first.facts.model_changes:
+        more = f", and {len(changes) - 1} more later" if len(changes) > 1 else ""
+        notes.append(f"A model of another size was trained after step {changes[0]:,}{more}. The figures mix them.")
     if not first.work.steps:
         notes.append("No step came after warm-up, so there is no rate.")
     if settled is False:
         notes.append("Steps were still getting faster at the end, so the steady rate may be higher. Run for longer.")
     if first.total.samples is None:
-        notes.append("The number of samples could not be read off every batch. Meter.step(samples=n) states it.")
+        notes.append("Samples could not be counted in every step. A stepwatch.Meter can be told: step(samples=n).")
     elif first.facts.counted_at == "model":
         notes.append("Samples were counted at the model's input, because no DataLoader supplied them.")
     notes += _lost_time_notes(first)

@@ -14,13 +14,14 @@ from rich.console import Console
 from stepwatch.analysis.progress import Progress, Snapshot
 from stepwatch.cli.parsing import call_with
 from stepwatch.monitor.launch import command_for, run_watched
-from stepwatch.monitor.options import ATTACHED, ProbeOptions
+from stepwatch.monitor.options import ATTACHED, HOW_STEPS_ARE_FOUND, ProbeOptions
 from stepwatch.monitor.relay import end_like
 from stepwatch.records.environment import host_environment
 from stepwatch.records.errors import UsageError
 from stepwatch.records.files import check_writable, write_atomically
 from stepwatch.records.options import check_number
 from stepwatch.records.run import SUMMARY, Run, to_json
+from stepwatch.records.secrets import without_secrets
 from stepwatch.records.training import TrainingSummary
 from stepwatch.views.live import live_view, status_lines
 from stepwatch.views.training import print_summary
@@ -29,10 +30,6 @@ USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ITS ARGUMENTS]"
 REFRESH_SECONDS = 0.5
 PATIENCE_SECONDS = 20.0
 _TAKE_A_VALUE = ("--out", "--json", "--trace")
-_HOW_STEPS_ARE_FOUND = (
-    "Steps are found by a torch.optim optimizer's step(). If the script updates its weights in another way, call"
-    " stepwatch.Meter().step(batch) in its loop."
-)
 
 
 def run(arguments: list[str]) -> int:
@@ -72,7 +69,10 @@ def run(arguments: list[str]) -> int:
         check_number("--trace", trace, whole=True, low=1, high=1000)
         command = command_for(theirs)
         return _watch(
-            Run.create("watch", out, arguments=["watch", *arguments]), command, trace, json and json.absolute()
+            Run.create("watch", out, arguments=without_secrets(["watch", *arguments])),
+            command,
+            trace,
+            json and json.absolute(),
         )
 
     return call_with(watch, "watch", ours, USAGE)
@@ -108,7 +108,7 @@ class _Display:
                 self._view.show(status_lines(self.snapshot))
             elif self._notice_due is not None and time.monotonic() > self._notice_due:
                 self._notice_due = None
-                _say(f"no steps in the first {PATIENCE_SECONDS:.0f} s; still watching. {_HOW_STEPS_ARE_FOUND}")
+                _say(f"no steps in the first {PATIENCE_SECONDS:.0f} s; still watching. {HOW_STEPS_ARE_FOUND}")
         except Exception as error:
             self._due = float("inf")
             self.close()
@@ -153,7 +153,7 @@ def _conclude(run: Run, status: int) -> TrainingSummary:
             " Stepwatch in the script's environment, and cannot reach past python -I or -E, ssh, or a container."
         ]
     elif not summary.steps:
-        notes = ["No steps were recorded" + (" before the script failed." if status else f". {_HOW_STEPS_ARE_FOUND}")]
+        notes = ["No steps were recorded" + (" before the script failed." if status else f". {HOW_STEPS_ARE_FOUND}")]
     attached.unlink(missing_ok=True)
     environment = summary.environment or host_environment()
     return msgspec.structs.replace(summary, exit_status=status, notes=notes, environment=environment)

@@ -20,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
+from stepwatch.measure.logbook import Logbook
 from stepwatch.monitor.gradient_wait import GradientWait
 from stepwatch.monitor.options import ATTACHED, ProbeOptions
 from stepwatch.monitor.probe import Probe
@@ -46,6 +47,8 @@ def attach(encoded_options: str) -> Probe:
         (torch.amp.GradScaler, "step", _scaler_step),
         (Optimizer, "_patch_step_function", _optimizer_made),
         (torch, "set_anomaly_enabled", _set_anomaly),
+        (Logbook, "end_step", _meter_step),
+        (Logbook, "end_step_and_move", _meter_step),
     ]
     # All are looked up before any is replaced: a torch that lacks one is left untouched.
     wrapped = [(owner, name, _wrap(make, getattr(owner, name), probe)) for owner, name, make in replacements]
@@ -188,6 +191,15 @@ def _loader_next(original: Function, probe: Probe) -> Function:
         if entered:
             probe.leave_with_batch(self, batch)
         return batch
+
+    return wrapper
+
+
+def _meter_step(original: Function, probe: Probe) -> Function:
+    def wrapper(self: Any, count: Any, *args: Any) -> None:
+        original(self, count, *args)
+        if not is_dynamo_compiling():
+            probe.meter_stepped(count)
 
     return wrapper
 

@@ -31,7 +31,7 @@ class Models:
     def __init__(self) -> None:
         self.optimizers: dict[int, weakref.ref[Any]] = {}
         self._models: dict[int, Model] = {}
-        self._optimizers_made = 0
+        self.optimizers_made = 0
 
     def of(self, module: nn.Module) -> Model:
         key = id(module)  # A module need not be hashable.
@@ -52,15 +52,16 @@ class Models:
     def add_optimizer(self, optimizer: Any) -> None:
         key = id(optimizer)
         self.optimizers[key] = weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None))
-        self._optimizers_made += 1
+        self.optimizers_made += 1
 
-    def parameters(self) -> list[Any]:
-        """Of all the optimizers."""
-        groups = [getattr(reference(), "param_groups", ()) for reference in list(self.optimizers.values())]
+    def parameters(self, only: list[int] | None = None) -> list[Any]:
+        """Of all the optimizers, or of those with these ids."""
+        chosen = [reference for key, reference in list(self.optimizers.items()) if only is None or key in only]
+        groups = [getattr(reference(), "param_groups", ()) for reference in chosen]
         return [parameter for each in groups for group in each for parameter in group["params"]]
 
     def is_trained(self, model: Model, module: nn.Module) -> bool:
-        if model.trained[0] != self._optimizers_made:
+        if model.trained[0] != self.optimizers_made:
             trained = set(map(id, self.parameters()))
-            model.trained = (self._optimizers_made, any(id(each) in trained for each in module.parameters()))
+            model.trained = (self.optimizers_made, any(id(each) in trained for each in module.parameters()))
         return model.trained[1]

@@ -5,6 +5,10 @@ import msgspec
 VARIABLE = "STEPWATCH_PROBE"
 ATTACHED = "attached"
 """An empty file in the run's folder, left by any process that imported torch."""
+HOW_STEPS_ARE_FOUND = (
+    "Steps are found by a torch.optim optimizer's step(). If the script updates its weights in another way, put"
+    " `meter = stepwatch.Meter()` before its loop and `meter.step(batch)` after each update."
+)
 
 
 class ProbeOptions(msgspec.Struct, kw_only=True, frozen=True):

@@ -14,19 +14,21 @@ from torch import Tensor, is_grad_enabled, nn
 from torch._C import _get_tracing_state
 from torch.compiler import is_compiling
 
+from stepwatch.measure.counting import Count
 from stepwatch.measure.device import Device
 from stepwatch.measure.logbook import at_exit, warn
 from stepwatch.measure.sampler import user_location
 from stepwatch.measure.vitals import device_in_use
 from stepwatch.monitor.gradient_wait import GradientWait
 from stepwatch.monitor.models import Models
-from stepwatch.monitor.options import ProbeOptions
+from stepwatch.monitor.options import HOW_STEPS_ARE_FOUND, ProbeOptions
 from stepwatch.monitor.rounds import Rounds
-from stepwatch.monitor.tally import Feed, Tally
+from stepwatch.monitor.tally import UNKNOWN, Feed, Tally
 from stepwatch.monitor.timeline import Timeline
 from stepwatch.records.steplog import EVALUATION, GRADIENT_WAIT, Facts
 
 PASSES_BEFORE_NOTICE = 50
+BY_HAND = 0  # In place of an optimizer's id
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -269,10 +271,7 @@ class Probe:
         else:
             self._tally.passed()
         if self._passes == PASSES_BEFORE_NOTICE and not self._rounds.begun and not self.models.optimizers:
-            warn(
-                f"{self._passes} backward passes and no step yet: the script has no torch.optim optimizer, and steps"
-                " are found by its updates. To measure this loop, call stepwatch.Meter().step(batch) in it."
-            )
+            warn(f"{self._passes} backward passes, and the script has no optimizer. {HOW_STEPS_ARE_FOUND}")
 
     @harmless
     def _gradients_ready(self) -> None:
@@ -332,9 +331,21 @@ class Probe:
         else:
             line.switch("other")
 
-    def _updated(self, stepped: list[int]) -> None:
+    @harmless
+    def meter_stepped(self, count: Count) -> None:
+        """In a script with no optimizer, its own Meter says where steps end."""
+        if self.models.optimizers or self.inside:
+            return
+        if not self._rounds.begun:
+            self._settle_device()
+        if self._is_mine():
+            self._line.switch("other")
+            self._line.recorder.lap("other")
+            self._updated([BY_HAND], count)
+
+    def _updated(self, stepped: list[int], stated: Count = UNKNOWN) -> None:
         first = self._rounds.output is None
-        self._rounds.updated(self._line, stepped)
+        self._rounds.updated(self._line, stepped, stated)
         self._passes = self._passes or 1
         self._feed, self._evaluated, self._with_gradients = None, False, False
         assert self._rounds.output is not None

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, is_anomaly_enabled, is_grad_enabled, nn
 
+from stepwatch.measure.counting import Count
 from stepwatch.monitor.probe import Probe, harmless
 from stepwatch.monitor.tally import FEED, UNKNOWN, count_input
 
@@ -25,10 +26,10 @@ class QuickProbe(Probe):
         super()._start_afresh()
         self._stage = OFF
 
-    def _updated(self, stepped: list[int]) -> None:
+    def _updated(self, stepped: list[int], stated: Count = UNKNOWN) -> None:
         tally, line = self._tally, self._line
         model = tally.model
-        super()._updated(stepped)
+        super()._updated(stepped, stated)
         if self.off or self.inside or self._has_peers or line.cut or line.recorder.device.asynchronous:
             return
         if len(self.models.optimizers) == len(stepped) == 1 and self.models.is_plain(model) and tally.is_settled():
@@ -165,6 +166,11 @@ class QuickProbe(Probe):
     def optimizer_made(self, optimizer: Any) -> None:
         self._hand_over()
         super().optimizer_made(optimizer)
+
+    def meter_stepped(self, count: Count) -> None:
+        if not self.models.optimizers:
+            self._hand_over()
+            super().meter_stepped(count)
 
     def turn_off(self, error: Exception) -> None:
         self._stage = OFF

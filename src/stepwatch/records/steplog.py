@@ -133,6 +133,8 @@ class Facts(msgspec.Struct, tag="facts", kw_only=True, omit_defaults=True):
     skipped_steps: int = 0
     anomaly_passes: int = 0
     anomaly_location: str | None = None
+    model_changes: tuple[int, ...] = ()
+    """How many steps had been taken each time that a new optimizer began on another number of parameters."""
     notes: list[str] = []
 
 

@@ -1,5 +1,6 @@
 """The summary of a training run, for a terminal or a log."""
 
+import textwrap
 from pathlib import Path
 
 from rich.console import Console
@@ -104,7 +105,9 @@ def _print_finding(finding: Finding, console: Console) -> None:
     title = Text.assemble((finding.kind, "bold yellow"), *(f", {detail}" for detail in details if detail))
     console.print()
     console.print(title, soft_wrap=True)
-    console.print(Padding.indent(Text(f"{finding.message}\nNext: {finding.advice}"), 2))
+    for text in (finding.message, f"Next: {finding.advice}"):
+        lines = textwrap.wrap(text, max(20, console.width - 2), break_long_words=False, break_on_hyphens=False)
+        console.print(Text("\n".join(f"  {line}" for line in lines)), soft_wrap=True)
 
 
 def _shorten(location: str) -> str:

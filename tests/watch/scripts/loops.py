@@ -1,18 +1,12 @@
 """Training loops in many styles."""
 
-import copy
-import gc
 import itertools
-import pickle
-import sys
 import threading
-import weakref
 
 import forking
 import torch
 from forking import case
 from parts import (
-    API,
     HELD_OUT,
     LOADER,
     UNEVEN,
@@ -24,7 +18,6 @@ from parts import (
     read_ahead,
     train,
     update,
-    use_accelerator,
     validate,
 )
 from torch import nn
@@ -336,102 +329,6 @@ def teacher():
         (model(x) - target).sum().backward()
         optimizer.step()
         clock.advance(1)
-
-
-@case
-def on_an_accelerator():
-    """The host waits 4 s for each batch, while the device still has work."""
-    use_accelerator()
-    model, optimizer = make()
-    for _ in range(40):
-        for x, _ in LOADER:
-            update(model, optimizer, x)
-    syncs = API.syncs
-    clock.advance(1e6)
-    return syncs
-
-
-@case
-def starved_accelerator():
-    use_accelerator()
-    model, optimizer = make()
-    for x, _ in DataLoader(Items(1400), 70):
-        update(model, optimizer, x)
-    clock.advance(1e6)
-
-
-@case
-def by_hand():
-    model = Net()
-    for _ in range(60):
-        model(torch.zeros(4, 3)).sum().backward()
-
-
-@case
-def faulty_monitor():
-    model, optimizer = make()
-    for index, (x, _) in enumerate(LOADER):
-        if index == 3:
-            forking.probe._tally.passed = lambda: 1 / 0
-        update(model, optimizer, x)
-    return index
-
-
-@case
-def holds_nothing():
-    model, optimizer = make()
-    for batch in LOADER:
-        loss = model(batch[0]).sum()
-        loss.backward()
-        optimizer.step()
-    copies = [pickle.loads(pickle.dumps(model)), copy.deepcopy(model)]
-    alike = [
-        vars(each).keys() == vars(Net()).keys() and torch.equal(each.layer.bias, model.layer.bias) for each in copies
-    ]
-    references = [weakref.ref(each) for each in (model, optimizer, loss, batch[0])]
-    del model, optimizer, loss, batch
-    gc.collect()
-    return {"copies": alike, "alive": [reference() is not None for reference in references]}
-
-
-@case
-def bounded():
-    """Growth over a second stretch of steps, of evaluation, and of passes that no update follows."""
-    model = nn.Linear(1, 1)
-    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.0), torch.zeros(2, 1)
-    model(x).sum().backward()
-    optimizer.step()
-    probe, growth = forking.probe, []
-
-    def call():
-        probe.enter_call(model, (x,), {})
-        probe.leave_call()
-
-    def backward():
-        call()
-        probe.enter_backward((), {})
-        probe.leave_backward()
-
-    def step():
-        backward()
-        probe.enter_update(optimizer, False)
-        probe.leave_update(True)
-
-    for action, times in ((step, 50_000), (torch.no_grad()(call), 5_000), (backward, 20_000)):
-        for _ in range(times):
-            action()
-        gc.collect()
-        before = sys.getallocatedblocks()
-        for _ in range(times):
-            action()
-        gc.collect()
-        growth.append((sys.getallocatedblocks() - before) / times)
-    return growth
-
-
-@case(trace_steps=2)
-def traced():
-    train(lambda: LOADER, 3)
 
 
 forking.run_cases()

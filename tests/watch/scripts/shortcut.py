@@ -40,7 +40,11 @@ def loop(seed):
         if draw.random() < 0.03:
             draw.choice(surprises)()
 
-    model.layer.register_forward_hook(lambda *_: draw.random() < 0.02 and next(batches, None) and None)
+    def fetch_in_forward(*_):
+        if draw.random() < 0.02:
+            next(batches, None)
+
+    model.layer.register_forward_hook(fetch_in_forward)
     quick = 0
     for _ in range(20):
         batches = iter(loader) if seed % 2 else iter([(torch.zeros(draw.randrange(2, 9), 3), 0)] * 18)

@@ -5,9 +5,10 @@ from itertools import pairwise
 import numpy as np
 
 from stepwatch.analysis.diagnosis.wording import mebibytes, span
-from stepwatch.analysis.history import History, windows
+from stepwatch.analysis.history import History, step_seconds, windows
 from stepwatch.analysis.phases import hottest_line, phase_seconds
 from stepwatch.analysis.rates import Work
+from stepwatch.records.steplog import Block
 from stepwatch.records.training import Finding
 
 MIN_STEPS = 24
@@ -50,19 +51,18 @@ def memory_growth(history: History) -> Finding | None:
 
 def slowdown(history: History) -> Finding | None:
     """Judged by each stretch's quicker steps, which noise touches least."""
-    parts = windows(history.measured, WINDOWS)
-    if history.work.steps < MIN_STEPS or len(parts) < 3:
+    blocks = _of_one_model(history)
+    parts, seconds = windows(blocks, WINDOWS), step_seconds(blocks)
+    if len(seconds) < MIN_STEPS or len(parts) < 3:
         return None
-    stretches = np.array_split(history.step_seconds, WINDOWS)
+    stretches = np.array_split(seconds, WINDOWS)
     levels = [float(np.quantile(stretch, 0.2)) for stretch in stretches]
     if min(levels) <= 0:
         return None
-    factor = levels[-1] / levels[0] / _innocent_factor(history, Work.of(parts[0]), Work.of(parts[-1]))
+    factor = levels[-1] / levels[0] / _innocent_factor(history, parts[0], parts[-1])
     steady = all(later > 1.02 * earlier for earlier, later in pairwise(levels))
     lasting = min(levels[-2:]) > 1.8 * max(levels[:2]) or sorted(levels)[1:] == levels[1:]
-    if not (
-        (steady and factor >= (1.2 if history.work.seconds > LONG_RUN_SECONDS else 1.6)) or (lasting and factor >= 2.5)
-    ):
+    if not ((steady and factor >= (1.2 if seconds.sum() > LONG_RUN_SECONDS else 1.6)) or (lasting and factor >= 2.5)):
         return None
     lost = sum(max(0.0, level - levels[0]) * len(stretch) for level, stretch in zip(levels, stretches, strict=True))
     if lost < MIN_LOST_SECONDS:
@@ -82,16 +82,22 @@ def slowdown(history: History) -> Finding | None:
     )
 
 
-def _innocent_factor(history: History, early: Work, late: Work) -> float:
+def _of_one_model(history: History) -> list[Block]:
+    """The longest stretch in which the model that is trained stays the same size."""
+    edges = pairwise([0, *history.facts.model_changes, history.total.steps])
+    stages = ([b for b in history.measured if low <= b.first <= high - len(b.step_us)] for low, high in edges)
+    return max(stages, key=lambda blocks: Work.of(blocks).seconds)
+
+
+def _innocent_factor(history: History, start: list[Block], end: list[Block]) -> float:
     """How much slower the end may be for having larger batches, or for sharing its cores with more processes."""
-    factor = 1.0
+    factor, early, late = 1.0, Work.of(start), Work.of(end)
     for unit in ("samples", "token_slots"):
         before, after = getattr(early, unit), getattr(late, unit)
         if before and after:
             factor = max(factor, (after / late.steps) / (before / early.steps))
-    first, last = history.warmup, history.total.steps
     starved = [
-        history.starved_share(*steps) or 0.0 for steps in ((first, first + early.steps), (last - late.steps, last))
+        history.starved_share(part[0].first, part[0].first + Work.of(part).steps) or 0.0 for part in (start, end)
     ]
     # Threads that work together all wait when any one of them has no core.
     threads = 1 if history.on_accelerator else history.threads or 1

@@ -1,0 +1,84 @@
+"""The probe on the loops of scripts/conduct.py: accelerators, faults, memory and traces."""
+
+import json
+
+import pytest
+
+approx = pytest.approx
+
+
+@pytest.fixture(scope="module")
+def conduct(forked):
+    return forked("conduct.py")
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "samples"),
+    [
+        ("on_an_accelerator", 200, 800),
+        ("bounded", 100_001, 200_002),
+        ("by_hand_with_a_meter", 60, 420),
+        ("optimizer_and_meter", 5, 20),
+    ],
+)
+def test_steps_and_samples_are_exact(conduct, name, steps, samples):
+    assert (conduct(name)["steps"], conduct(name)["samples"], conduct(name)["output"]) == (steps, samples, "")
+
+
+def test_a_meter_marks_the_steps_of_a_loop_with_no_optimizer(conduct):
+    run = conduct("by_hand_with_a_meter")
+    assert run["phase_share"] == {"data": None, "forward": 0.25, "backward": 0.5, "optimizer": None, "other": 0.25}
+    assert run["samples_per_sec"] == approx(7 / 40)
+
+
+def test_a_larger_model_is_no_slowdown(conduct):
+    assert conduct("sweep_of_sizes")["findings"] == []
+    assert any("another size was trained after step 40" in note for note in conduct("sweep_of_sizes")["notes"])
+    assert [finding["kind"] for finding in conduct("one_size_slowing_down")["findings"]] == ["slowdown"]
+
+
+def test_a_busy_device_hides_the_hosts_wait_and_is_never_waited_for(conduct):
+    run = conduct("on_an_accelerator")
+    assert run["returned"] == 0
+    assert run["phase_share"] == approx(
+        {"data": 0, "forward": 10 / 35, "backward": 20 / 35, "optimizer": 5 / 35, "other": 0}
+    )
+    assert (run["samples_per_sec"], run["host_phase_share"]["data"]) == approx((4 / 35, 4 / 35))
+    assert run["findings"] == []
+
+
+def test_an_idle_device_is_input_bound(conduct):
+    (finding,) = conduct("starved_accelerator")["findings"]
+    assert (finding["kind"], finding["time_share"]) == ("input_bound", approx(0.5))
+    assert "num_workers=0" in finding["message"]
+    assert "2.00×" in finding["message"]
+
+
+def test_a_loop_with_no_optimizer_is_told_what_to_do(conduct):
+    assert conduct("by_hand")["steps"] == 0
+    assert conduct("by_hand")["output"].count("stepwatch.Meter") == 1
+
+
+def test_a_fault_turns_the_monitor_off_with_one_warning(conduct):
+    run = conduct("faulty_monitor")
+    assert (run["returned"], run["steps"]) == (4, 3)
+    assert len(run["output"].splitlines()) == 1
+    assert "ZeroDivisionError" in run["output"]
+    assert any("stopped early" in note for note in run["notes"])
+
+
+def test_a_watched_model_copies_and_nothing_is_kept_alive(conduct):
+    assert conduct("holds_nothing")["returned"] == {"copies": [True, True], "alive": [False] * 4}
+
+
+def test_memory_levels_off(conduct):
+    objects_a_step, objects_a_call, objects_a_pass = conduct("bounded")["returned"]
+    assert max(objects_a_step, objects_a_call) < 0.5
+    assert objects_a_pass < 3  # Each makes six, which are dropped every few thousand passes.
+
+
+def test_a_trace_holds_its_steps_and_they_leave_the_rate(conduct):
+    run = conduct("traced")
+    events = json.loads((run["folder"] / "trace-rank-0.json").read_text())["traceEvents"]
+    assert sum(event.get("name") == "aten::addmm" for event in events) == 2
+    assert (run["steps"], run["measured_steps"], run["time"]["tracing_sec"]) == (15, 11, 120)
