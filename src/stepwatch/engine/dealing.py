@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from stepwatch.engine.randomness import Randomness, draw_seed, generators_of, restore_states, seed_host, states_of
-from stepwatch.engine.ranks import Ranks
+from stepwatch.engine.ranks import Ranks, packed_bytes
 from stepwatch.measure.nests import children_of
 
 INDEX_CHUNK = 256
@@ -63,11 +63,13 @@ class Dealt:
         randomness = Randomness()
         common, states = self._ranks.share((randomness.state(), states_of(self._generators)))
         restore_states(self._generators, states)
-        iterator = None
+        iterator: Iterator[Any] | None = None
         while True:
             own = randomness.state()
             randomness.restore(common)
-            is_first, iterator = iterator is None, iterator or iter(self._source)
+            is_first = iterator is None
+            if iterator is None:
+                iterator = iter(self._source)
             items = list(islice(iterator, self._chunk))
             if is_first:
                 # Rank 0 has drawn what one process would, so the order does not depend on the number of ranks.
@@ -123,7 +125,7 @@ def _first_batch(source: Any, ranks: Ranks, randomness: Randomness) -> list[int]
 
 def _checksums(nest: Any) -> list[int]:
     if isinstance(nest, Tensor) and nest.layout == torch.strided and not nest.is_nested:
-        return [zlib.crc32(nest.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())]
+        return [zlib.crc32(packed_bytes(nest.detach().cpu()).numpy())]
     if isinstance(nest, np.ndarray) and not nest.dtype.hasobject:
         return [zlib.crc32(nest.tobytes())]
     if isinstance(nest, str | int | float):

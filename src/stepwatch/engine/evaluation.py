@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stepwatch.engine.dealing import length_of
 from stepwatch.engine.feed import Feed
 from stepwatch.engine.losses import read_loss, scalars_in
 from stepwatch.engine.parallel import copy_from_rank
@@ -27,6 +28,8 @@ class Evaluator:
         workload = step.workload
         if isinstance(workload.validation, Iterator):
             raise UsageError("Workload's validation can be read only once. Give a list or a DataLoader.")
+        if step.ranks.size == 1 and workload.validation is not None and length_of(workload.validation) == 0:
+            raise UsageError("Workload's validation is empty. Give it at least one batch, or leave it out.")
         # The user's metrics need not be means, so each rank gives them all the batches.
         self._feed = None
         if workload.evaluate is None:

@@ -28,7 +28,7 @@ class TrainingState:
         self.epoch = 0
         """From 0."""
         self.progress = 0.0
-        """epoch + batch / batches, at the start of the step."""
+        """epoch + batch / batches, at the start of the step; a whole number at an epoch's start and end."""
         self.is_logging_step = False
         self.validation: dict[str, float] = {}
         """The last evaluation's metrics."""

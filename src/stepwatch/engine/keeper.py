@@ -99,6 +99,9 @@ class Keeper:
             "Resume with the workload that made it, or choose another --out."
         )
 
+    def earlier_files(self) -> list[str]:
+        return [path.name for path in (self._state.folder / WEIGHTS, self._path("best")) if path.exists()]
+
     def _restore(self, saved: dict[str, Any]) -> list[str]:
         state, ranks, by_rank = self._state, self._step.ranks, saved["ranks"]
         notes = self._feed.restore([own["feed"] for own in by_rank]) + restore(self._step, saved)

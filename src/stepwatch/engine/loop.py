@@ -104,6 +104,8 @@ class Loop:
             self._say(f"Resuming after step {state.step:,}.")
         for note in self._notes or ():
             journal.warn(note)
+        if self._plan.resume and not resumed and not state.step and (files := self._keeper.earlier_files()):
+            journal.warn(f"With no last.pt, the run starts from the beginning, and will replace {' and '.join(files)}.")
         if self._is_finished():
             self._say(f"Nothing to train: the run is at step {state.step:,} already. Ask for more epochs or steps.")
         self._step.lap = self._meter.lap
@@ -121,6 +123,8 @@ class Loop:
                 state.progress = float(state.epoch)
                 self._parts.losses.restart(Averages())
                 self._call("on_epoch_start")
+                if self._has_hooks and self._ranks.anyone(state.stopping):
+                    return self._parts.losses.restart(before)
             self._meter.new_epoch()
             self._meter.lap("other")
             feed.open(state.epoch)
@@ -130,7 +134,7 @@ class Loop:
                     raise UsageError("The workload gave no batches. Check its data, its batch size and drop_last.")
                 self._parts.losses.restart(before)
                 self._reporter.journal.warn(f"The batches ran out after step {state.step:,}, so the run ends there.")
-                return
+                return None
             if ran_out or (not self._agreed & INTERRUPT and feed.is_spent()):
                 self._end_epoch()
 
@@ -222,6 +226,7 @@ class Loop:
     def _end_epoch(self) -> None:
         state, keeper, plan = self._state, self._keeper, self._plan
         self._parts.faults.raise_if_any()
+        state.progress = state.epoch + 1.0
         means = self._parts.losses.pool(wait=True).means()
         if plan.validate_every is None:
             self._evaluate()
@@ -256,7 +261,7 @@ class Loop:
         if evaluator is None or keeper.evaluated_at == state.step:
             return
         self._parts.faults.raise_if_any()
-        if not self._has_evaluated and self._ranks.anyone(self._has_unsaved_work()):
+        if not self._has_evaluated and self._saved_place != self._place():
             self._save()  # A mistake in code that runs for the first time must not cost the epoch.
         self._has_evaluated = True
         with self._meter.pause(), self._feed.randomness.kept():
@@ -290,11 +295,9 @@ class Loop:
             self._agreed &= ~SAVE
 
     def _save_unless_recent(self) -> None:
-        if self._saved_place is None or self._ranks.anyone(self._has_unsaved_work()):
+        is_old = self._clock() - self._saved_time >= SHORTEST_UNSAVED_SECONDS
+        if self._saved_place is None or self._ranks.anyone(is_old):
             self._save()
-
-    def _has_unsaved_work(self) -> bool:
-        return self._clock() - self._saved_time >= SHORTEST_UNSAVED_SECONDS
 
     def _place(self) -> tuple[Any, ...]:
         return self._state.step, self._state.epoch, self._keeper.evaluated_at

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepwatch.engine.losses import loss_of
 from stepwatch.engine.objective import Objective
-from stepwatch.engine.ranks import Ranks
+from stepwatch.engine.ranks import Ranks, packed_bytes
 from stepwatch.engine.recompute import repeated_blocks
 from stepwatch.records.errors import UsageError
 
@@ -86,10 +86,10 @@ def shard(objective: Objective, device: torch.device, ranks: Ranks) -> None:
 
 def copy_from_rank(source: int, tensors: Iterable[Tensor], ranks: Ranks) -> None:
     if ranks.size > 1:
-        for tensor in tensors:
-            packed = tensor.data.contiguous()
-            dist.broadcast(packed.view(-1).view(torch.uint8), source, group=ranks.group if tensor.is_cpu else None)
-            tensor.data.copy_(packed)
+        for tensor in (tensor for tensor in tensors if tensor.numel()):
+            packed = packed_bytes(tensor.data)
+            dist.broadcast(packed, source, group=ranks.group if tensor.is_cpu else None)
+            tensor.data.copy_(packed.view(tensor.dtype).view(tensor.shape))
 
 
 def _uses(module: nn.Module) -> Counter[int]:

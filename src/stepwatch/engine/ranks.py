@@ -122,6 +122,11 @@ class Ranks:
         return any(row[0] for row in self.table(true_here))
 
 
+def packed_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of its values as bytes. Not `contiguous`, which leaves a single value whatever stride it has."""
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
 def current_ranks() -> Ranks:
     """The ranks of the default process group; just this one if there is none."""
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:

@@ -42,6 +42,7 @@ class Reporter:
         self._first: tuple[int, float] | None = None
         """The first step of this process and its end: the pace is taken from there, without start-up."""
         self._rate: float | None = None
+        self._rates: list[float | None] = []
         self._rate_due = self._line_due = -math.inf
         self._logged_at = state.step
 
@@ -64,10 +65,10 @@ class Reporter:
         self.journal.add(
             StepMetrics(
                 step=state.step,
-                progress=state.progress,
+                progress=state.epoch + self._feed.share_done(),
                 latest=finite(averages.latest()),
                 average=finite(averages.running()),
-                learning_rates=self._learning_rates(),
+                learning_rates=self._learning_rates(wait=True),
                 loss_scale=state.loss_scale,
                 samples_per_sec=self._recent_rate(),
             )
@@ -133,7 +134,7 @@ class Reporter:
             epoch=state.epoch,
             epochs=plan.epochs,
             averages=self._losses.now(wait=False).running(),
-            learning_rate=next(iter(self._learning_rates()), None),
+            learning_rate=next(iter(self._learning_rates(wait=False)), None),
             samples_per_sec=self._recent_rate(),
             seconds_left=min((left for left in lefts if left is not None), default=None),
             share_done=max((share for share in shares if share is not None), default=None),
@@ -146,10 +147,12 @@ class Reporter:
         by_epochs = None if ahead is None else state.step + ahead
         return min((limit for limit in (plan.steps, by_epochs) if limit is not None), default=None)
 
-    def _learning_rates(self) -> list[float | None]:
-        """Those that the next update will use."""
+    def _learning_rates(self, *, wait: bool) -> list[float | None]:
+        """Those that the next update will use. Without `wait`, rates on an accelerator are the last that were read."""
         rates = [group.get("lr") for group in self._step.optimizer.param_groups]
-        return [None if rate is None else float(rate) for rate in rates]
+        if wait or all(getattr(rate, "is_cpu", True) for rate in rates):
+            self._rates = [None if rate is None else float(rate) for rate in rates]
+        return self._rates
 
     def _recent_rate(self) -> float | None:
         if self._rate is None or self._clock() >= self._rate_due:
