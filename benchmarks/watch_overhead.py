@@ -42,20 +42,22 @@ def workload(name):
 
 
 @contextmanager
-def without_probe(optimizer):
-    """Puts torch's own functions back."""
+def without_probe(model, optimizer, inputs):
+    """Puts torch's own functions back. Calls without gradients mark the gap as evaluation, so that it is no stall."""
     import torch
     from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
     places = [(torch.nn.Module, "__call__"), (torch.autograd, "_engine_run_backward"), (type(optimizer), "step")]
     places += [(DataLoader, "__iter__"), (_BaseDataLoaderIter, "__next__")]
     wrappers = [(owner, name, getattr(owner, name)) for owner, name in places]
+    torch.no_grad()(model)(inputs)
     for owner, name, wrapper in wrappers:
         assert "stepwatch" in wrapper.__code__.co_filename
         setattr(owner, name, wrapper.__wrapped__)
     yield
     for owner, name, wrapper in wrappers:
         setattr(owner, name, wrapper)
+    torch.no_grad()(model)(inputs)
 
 
 def in_turns(contenders, turns):
@@ -91,7 +93,7 @@ def train(tool, name):
         return (time.perf_counter() - started) / len(loader)
 
     def unwatched():
-        with without_probe(optimizer):
+        with without_probe(model, optimizer, loader.dataset[:2][0]):
             return epoch()
 
     contenders = {"bare": unwatched, "watched": epoch}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -54,7 +55,8 @@ def test_the_script_behaves_as_under_python(python, scripts, environment, tmp_pa
     assert (watched.returncode, watched.stdout) == (plain.returncode, plain.stdout)
     assert json.loads(watched.stdout)["site"] == "yes"
     assert "RuntimeError" in plain.stderr
-    assert plain.stderr in watched.stderr
+    # The probe stands in for one frame of torch's, and shows none of its own.
+    assert re.sub(r".*in _wrapped_call_impl\n(    .*\n)+", "", plain.stderr) in watched.stderr
     summary = summary_in(tmp_path / "run")
     assert (summary["command"], summary["steps"], summary["samples"], summary["exit_status"]) == ("watch", 8, 30, 1)
     assert sum(summary["phase_share"].values()) == pytest.approx(1)

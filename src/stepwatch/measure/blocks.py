@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections import deque
 
-from stepwatch.measure.recorder import Columns
+from stepwatch.measure.recorder import Columns, spelt_out
 from stepwatch.measure.sampler import Look
 from stepwatch.records.steplog import EVALUATION, GRADIENT_WAIT, SINGLE_STEPS, Block, Lines, SlowStep, Stage, plus
 
@@ -111,7 +111,7 @@ def _place(looks: deque[Look], steps: Columns) -> dict[int, list[tuple[str, Look
         look = looks.popleft()
         index = bisect_left(steps.times, look.time) - 1
         if index >= 0:
-            phase = next((name for name, time, _ in steps.laps[index] if time >= look.time), "other")
+            phase = next((name for name, time, _ in spelt_out(steps.laps[index]) if time >= look.time), "other")
             if phase != EVALUATION:
                 seen.setdefault(index, []).append((phase, look))
     return seen

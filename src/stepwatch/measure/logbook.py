@@ -16,7 +16,7 @@ from stepwatch.measure.blocks import Blocks
 from stepwatch.measure.counting import Count
 from stepwatch.measure.device import Device
 from stepwatch.measure.environment import describe_environment
-from stepwatch.measure.recorder import Recorder
+from stepwatch.measure.recorder import PlainLaps, Recorder
 from stepwatch.measure.sampler import Sampler
 from stepwatch.measure.vitals import Vitals, cpu_quota, machine_cores
 from stepwatch.records.run import Run
@@ -57,6 +57,13 @@ class Logbook:
 
     def end_step_at(self, lap_count: int, count: Count) -> None:
         now = self.recorder.end_step_at(lap_count, count)
+        self.steps += 1
+        if self.steps >= self._next_batch or now >= self._due:
+            self._keep_up(now)
+
+    def end_plain_step(self, laps: PlainLaps, count: Count) -> None:
+        now = laps[6]
+        self.recorder.add_step((laps, now, now, count))
         self.steps += 1
         if self.steps >= self._next_batch or now >= self._due:
             self._keep_up(now)

@@ -11,6 +11,9 @@ from stepwatch.measure.device import Device
 
 Lap = tuple[str, float, Any]
 """The phase that ended, the host's time then, and the device's mark."""
+PlainLaps = tuple[float | None, float | None, float, float, float, float, float]
+"""When each of `PLAIN_PHASES` ended, on a host that is its own device. Without a loader, the first two are None."""
+PLAIN_PHASES = ("other", "data", "other", "forward", "backward", "other", "optimizer")
 
 _NO_PHASES: dict[str, float] = {}
 
@@ -35,7 +38,7 @@ class Columns(NamedTuple):
     host_phases: list[dict[str, float]]
     times: list[float]
     """On the host's clock: when the first step began, and then when each ended."""
-    laps: list[list[Lap]]
+    laps: list[list[Lap] | PlainLaps]
 
 
 class Recorder:
@@ -49,7 +52,9 @@ class Recorder:
         self.laps: list[Lap] = []
         """Of the step in progress."""
         self._clock, self._mark, self._asynchronous = device.clock, device.mark, device.asynchronous
-        self._steps: deque[tuple[list[Lap], float, Any, Count]] = deque()
+        self._steps: deque[tuple[list[Lap] | PlainLaps, float, Any, Count]] = deque()
+        self.add_step = self._steps.append
+        """For a caller that has kept a step's times itself: its laps, its end, its last mark and its count."""
         self._previous = self.now()
         self.began = self._previous[0]
 
@@ -134,7 +139,23 @@ class Recorder:
         return count._replace(tokens=self.device.fetch(tokens))
 
 
-def _host_phases(laps: list[Lap], previous: float) -> dict[str, float]:
+def spelt_out(laps: list[Lap] | tuple[float | None, ...]) -> list[Lap]:
+    if isinstance(laps, list):
+        return laps
+    return [(phase, time, time) for phase, time in zip(PLAIN_PHASES, laps, strict=False) if time is not None]
+
+
+def _host_phases(laps: list[Lap] | PlainLaps, previous: float) -> dict[str, float]:
+    if isinstance(laps, tuple):  # A quarter of the loop's cost. What no lap claims is "other" to every reader.
+        asked, fetched, called, backward, passed, update, end = laps
+        if asked is None or fetched is None:
+            return {"forward": backward - called, "backward": passed - backward, "optimizer": end - update}
+        return {
+            "data": fetched - asked,
+            "forward": backward - called,
+            "backward": passed - backward,
+            "optimizer": end - update,
+        }
     phases: dict[str, float] = {}
     for phase, time, _ in laps:
         phases[phase] = phases[phase] + time - previous if phase in phases else time - previous

@@ -75,6 +75,10 @@ def _hide_from_compiler(function: Function, *, with_callees: bool) -> None:
 
 
 def _module_call(original: Function, probe: Probe) -> Function:
+    # Every layer comes through here. Where torch's own function only chooses between two methods, the wrapper takes
+    # its place instead of adding to it, and so a layer costs what it did.
+    only_chooses = getattr(getattr(original, "__code__", None), "co_names", ()) == ("_compiled_call_impl", "_call_impl")
+
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
@@ -82,6 +86,8 @@ def _module_call(original: Function, probe: Probe) -> Function:
         if self is probe.spied_on:
             probe.spy(args, kwargs)
         try:
+            if only_chooses and self._compiled_call_impl is None:
+                return self._call_impl(*args, **kwargs)
             return original(self, *args, **kwargs)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next

@@ -35,6 +35,10 @@ class Output:
         self._tracer = Tracer(self.log, options.trace_steps) if options.trace_steps else None
         self.end_step = self.log.end_step_at if self._tracer is None else self._tracer.end_step
 
+    def is_tracing(self) -> bool:
+        """Now, or in steps to come."""
+        return self._tracer is not None and self.log.steps <= self._tracer.last_step
+
     def close(self) -> None:
         if self._tracer is not None:
             self._tracer.finish()

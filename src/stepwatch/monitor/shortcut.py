@@ -11,16 +11,25 @@ from typing import Any
 from torch import Tensor, is_anomaly_enabled, is_grad_enabled, nn
 
 from stepwatch.measure.counting import Count
+from stepwatch.measure.recorder import spelt_out
 from stepwatch.monitor.probe import Probe, harmless
 from stepwatch.monitor.tally import FEED, UNKNOWN, count_input
 
 # How far the step has got. Plain numbers, because looking up a member of an enum takes as long as noting a time.
 OFF, BETWEEN, IN_FETCH, FETCHED, IN_FORWARD, CALLED, IN_BACKWARD, PASSED, IN_UPDATE = range(9)
 _PHASES = {IN_FETCH: "data", IN_FORWARD: "forward", CALLED: "forward", IN_BACKWARD: "backward", IN_UPDATE: "optimizer"}
+_LAPS_ENDED = {BETWEEN: 0, IN_FETCH: 1, FETCHED: 2, IN_FORWARD: 3, CALLED: 3, IN_BACKWARD: 4, PASSED: 5, IN_UPDATE: 6}
 
 
 class QuickProbe(Probe):
     """A lap's mark is its time here: the shortcut is not taken on an accelerator, where events cost more anyway."""
+
+    # All that a plain step touches, side by side in memory.
+    __slots__ = (
+        *("inside", "spied_on", "_thread", "_stage", "_call_stage", "_clock", "_log", "_taken"),
+        *("_source", "_model", "_optimizer", "_count"),
+        *("_asked", "_fetched", "_called_at", "_returned", "_backward", "_passed", "_update"),
+    )
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
@@ -30,12 +39,18 @@ class QuickProbe(Probe):
         tally, line = self._tally, self._line
         model = tally.model
         super()._updated(stepped, stated)
-        if self.off or self.inside or self._has_peers or line.cut or line.recorder.device.asynchronous:
+        output, device = self._rounds.output, line.recorder.device
+        if self.off or self.inside or self._has_peers or line.position() or device.asynchronous:
+            return
+        if output is None or output.is_tracing():
             return
         if len(self.models.optimizers) == len(stepped) == 1 and self.models.is_plain(model) and tally.is_settled():
             self._stage, self._model, self._optimizer, self._source = BETWEEN, model, stepped[0], tally.source()
             self._count, self._taken = UNKNOWN, 0
-            self._recorder, self._clock = line.recorder, line.recorder.device.clock
+            self._log, self._clock = output.log, device.clock
+            self._asked: float | None = None
+            self._fetched: float | None = None
+            self._called_at = self._returned = self._backward = self._passed = self._update = 0.0
             self._call_stage = BETWEEN if self._source is None else FETCHED
 
     def _hand_over(self) -> None:
@@ -46,6 +61,9 @@ class QuickProbe(Probe):
     def _catch_up(self) -> None:
         stage, self._stage, tally, line = self._stage, OFF, self._tally, self._line
         line.phase = _PHASES.get(stage, "other")
+        times = (self._asked, self._fetched, self._called_at, self._backward, self._passed, self._update)
+        line.recorder.laps += spelt_out(times[: _LAPS_ENDED[stage]])
+        self._rounds.begun += self._taken
         if self._source is None:
             tally.by_model += self._taken
         else:
@@ -69,8 +87,7 @@ class QuickProbe(Probe):
 
     def enter_fetch(self) -> bool:
         if self._stage == BETWEEN and self._source is not None and get_ident() == self._thread:
-            time = self._clock()
-            self._recorder.laps.append(("other", time, time))
+            self._asked = self._clock()
             self._stage, self.inside = IN_FETCH, "data"
             return True
         self._hand_over()
@@ -78,9 +95,8 @@ class QuickProbe(Probe):
 
     def leave_with_batch(self, iterator: Any, batch: Any) -> None:
         source = self._source if self._stage == IN_FETCH else None
-        if source is not None and iterator.__dict__.get(FEED) is source:
-            time = self._clock()
-            self._recorder.laps.append(("data", time, time))
+        if source is not None and getattr(iterator, FEED, None) is source:
+            self._fetched = self._clock()
             self._stage, self.inside, self._count = FETCHED, None, source.count(batch)
         else:
             self._hand_over()
@@ -91,8 +107,7 @@ class QuickProbe(Probe):
         if stage and get_ident() == self._thread:
             expected = stage == self._call_stage and id(module) == self._model and module.training and is_grad_enabled()
             if expected and (stage == FETCHED or (args and type(args[0]) is Tensor)):
-                time = self._clock()
-                self._recorder.laps.append(("other", time, time))
+                self._called_at = self._clock()
                 if stage == BETWEEN:
                     self._count = count_input(args, kwargs, not self._tally.by_loader)
                 self._stage, self.inside = IN_FORWARD, "forward"
@@ -113,8 +128,7 @@ class QuickProbe(Probe):
     def enter_backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         expected = self._stage == CALLED and kwargs.get("accumulate_grad", True)
         if expected and get_ident() == self._thread and not is_anomaly_enabled():
-            time = self._clock()
-            self._recorder.laps.append(("forward", time, time))
+            self._backward = self._clock()
             self._stage, self.inside = IN_BACKWARD, "backward"
             return True
         self._hand_over()
@@ -122,34 +136,29 @@ class QuickProbe(Probe):
 
     def leave_backward(self) -> None:
         if self._stage == IN_BACKWARD:
-            time = self._clock()
-            self._recorder.laps.append(("backward", time, time))
+            self._passed = self._clock()
             self._stage, self.inside = PASSED, None
         else:
             super().leave_backward()
 
     def enter_update(self, optimizer: Any, scaler: bool) -> bool:
         if self._stage == PASSED and id(optimizer) == self._optimizer and not scaler and get_ident() == self._thread:
-            time = self._clock()
-            self._recorder.laps.append(("other", time, time))
+            self._update = self._clock()
             self._stage = IN_UPDATE
             return True
         self._hand_over()
         return super().enter_update(optimizer, scaler)
 
     def leave_update(self, finished: bool) -> None:
-        output = self._rounds.output
-        if self._stage != IN_UPDATE or not finished or output is None or output.log.closed:
+        if self._stage != IN_UPDATE or not finished or self._log.closed:
             self._hand_over()
             super().leave_update(finished)
             return
-        time, laps = self._clock(), self._recorder.laps
-        laps.append(("optimizer", time, time))
+        laps = self._asked, self._fetched, self._called_at, self._backward, self._passed, self._update, self._clock()
         self._stage = BETWEEN
         self._taken += 1
-        self._rounds.begun += 1
         try:
-            output.end_step(len(laps), self._count)
+            self._log.end_plain_step(laps, self._count)
         except Exception as error:
             self.turn_off(error)
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from stepwatch.measure.counting import Count, add_counts, count_batch
 from stepwatch.measure.nests import children_of, tensors_in
@@ -36,6 +37,9 @@ class Feed:
         self.iterator = weakref.ref(iterator)
         self._fetched = 0
         self._batch_size = self._length = None
+        self._default_collation = iterator._collate_fn is default_collate
+        self._full: Count | None = None
+        """The count of a full batch of stacked tensors, which one look at a shape then confirms."""
         self._item_list: int | None = None
         """Which of a batch's lists has an entry for each item, if collation stacks nothing."""
         with suppress(Exception):  # The sampler is the user's, and may have no length.
@@ -51,13 +55,21 @@ class Feed:
     def count(self, batch: Any) -> Count:
         """Of the batch that has just been fetched. Never raises."""
         try:
-            count = count_batch(batch)
+            if self._full and type(batch) is list and batch[0].shape[0] == self._batch_size:
+                self._fetched += 1
+                return self._full
+            count, self._full = count_batch(batch), None
             if self._batch_size and (count[0] != self._batch_size or self._item_list is not None):
                 count = self._checked(count, batch)
+            elif self._batch_size and count[1] is None and self._is_stacked(batch):
+                self._full = count
         except Exception:  # A batch may be any object of the user's.
             count = self._checked(UNKNOWN, None) if self._batch_size else UNKNOWN
         self._fetched += 1
         return count
+
+    def _is_stacked(self, batch: Any) -> bool:
+        return self._default_collation and type(batch) is list and type(batch[0]) is Tensor and not batch[0].is_nested
 
     def _checked(self, count: Count, batch: Any) -> Count:
         """The sampler says how many items went in, which settles a batch that is opaque, unstacked or time first."""
@@ -143,7 +155,7 @@ class Tally:
         return feed
 
     def feed_of(self, iterator: Any) -> Feed:
-        return iterator.__dict__.get(FEED) or self.new_feed(iterator)
+        return getattr(iterator, FEED, None) or self.new_feed(iterator)
 
     def fetched(self, feed: Feed, count: Count) -> None:
         feed.waiting.append(count)

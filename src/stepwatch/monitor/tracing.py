@@ -17,6 +17,7 @@ class Tracer:
 
     def __init__(self, log: Logbook, steps: int) -> None:
         self._log, self._steps = log, steps
+        self.last_step = FIRST_STEP + steps
         self._profiler: Any = None
 
     def end_step(self, lap_count: int, count: Count) -> None:
