@@ -1,4 +1,4 @@
-"""Identical 64-32-10 MLPs through Trainer, against a hand-written loop over them. Run it on an idle machine.
+"""Identical 64-32-10 MLPs through Trainer, against two hand-written loops over them. Run it on an idle machine.
 
 python benchmarks/fit_ensemble.py [TURNS]
 """
@@ -37,12 +37,24 @@ def loss(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
 
 
-def loop(models, batches, optimizer):
+def joined(models, batches, optimizer):
+    """The fastest loop: one backward pass and one optimizer for all."""
     optimizer = optimizer(models.parameters())
     for batch in batches:
         optimizer.zero_grad()
         torch.stack([loss(model, batch) for model in models]).mean().backward()
         optimizer.step()
+    return models
+
+
+def separate(models, batches, optimizer):
+    """Each model with an optimizer and a backward pass of its own."""
+    optimizers = [optimizer(model.parameters()) for model in models]
+    for batch in batches:
+        for model, own in zip(models, optimizers, strict=True):
+            own.zero_grad()
+            (loss(model, batch) / len(models)).backward()
+            own.step()
     return models
 
 
@@ -68,17 +80,21 @@ def main(turns=11):
     torch.set_num_threads(1)
     for count, target in TARGETS.items():
         for name, optimizer in OPTIMIZERS.items():
-            results = {loop: [], ensemble: [], module_list: []}
+            results = {separate: [], joined: [], ensemble: [], module_list: []}
             for _ in range(turns):
                 for way in random.sample(list(results), len(results)):
                     results[way].append(turn(way, count, optimizer))
-            base = results.pop(loop)
-            print(f"{count} models, {name}: a loop takes {median(s for s, _ in base) * 1e3:.2f} ms; target {target}x")
+            print(f"{count} models, {name}; the target is {target}x")
             for way, timed in results.items():
-                gains = sorted(plain / seconds for (plain, _), (seconds, _) in zip(base, timed, strict=True))
-                apart = (timed[0][1] - base[0][1]).abs().max()
-                spread = f"{gains[0]:.1f} to {gains[-1]:.1f}"
-                print(f"  {way.__name__:12} {median(gains):.1f}x ({spread}), weights within {apart:.0e}")
+                gains = [
+                    median(plain / seconds for (plain, _), (seconds, _) in zip(results[loop], timed, strict=True))
+                    for loop in (separate, joined)
+                ]
+                apart = (timed[0][1] - results[joined][0][1]).abs().max()
+                print(
+                    f"  {way.__name__:12} {median(seconds for seconds, _ in timed) * 1e3:6.2f} ms, "
+                    f"{gains[0]:4.1f}x separate, {gains[1]:4.1f}x joined, weights within {apart:.0e}"
+                )
 
 
 if __name__ == "__main__":

@@ -121,7 +121,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_good(tmp_path):
 
     [error] = Job(fills).results()
     assert isinstance(error, TrainingError) and "The one saved before is unharmed" in str(error)
-    assert (checkpoint("run")["step"], os.listdir(LAST.parent)) == (3, ["last.pt"])
+    assert (checkpoint("run")["step"], list(LAST.parent.iterdir())) == (3, [LAST])
     fit(shuffled(1, validation=None), out="run", epochs=3, resume=True)
     fit(shuffled(validation=None), out="whole", epochs=3)
     assert same_state(final_weights("run"), final_weights("whole"))

@@ -131,4 +131,4 @@ def test_the_users_error_shows_the_users_frames_alone(command):
 )
 def test_wrong_usage_is_refused_before_anything_is_written(command, arguments, message):
     outcome = command(*arguments)
-    assert (outcome.status, os.listdir()) == (2, ["work.py"]) and message in outcome.err
+    assert (outcome.status, list(Path().iterdir())) == (2, [Path("work.py")]) and message in outcome.err

@@ -123,7 +123,7 @@ def test_a_sharded_checkpoint_resumes_at_another_world_size(tmp_path):
 
     run(2, 7, "fsdp2")
     shards = tmp_path / "run/checkpoints" / checkpoint("run")["shards"]["folder"]
-    assert sorted(os.listdir(shards)) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
+    assert sorted(path.name for path in shards.iterdir()) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
     run(3, 9, "fsdp2")
     run(1, 11, "ddp")
     assert run(2, 14, "fsdp2") == 84

@@ -14,6 +14,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 import stepwatch as sw
+from stepwatch.engine import vectorised
 
 
 def looped(models, batch, loss=cross_entropy):
@@ -71,6 +72,59 @@ def test_models_of_one_architecture_are_one_call(hold, calls):
     assert len(called) == calls
 
 
+LAYERS = {
+    "no bias": lambda: nn.Sequential(nn.Linear(4, 5, bias=False), nn.Linear(5, 3)),
+    "flattened": lambda: nn.Sequential(nn.Linear(4, 6), Viewed(), nn.Linear(6, 3)),
+    "convolution": lambda: nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 2, 3), nn.Flatten(), nn.Linear(4, 3)),
+    "attention": lambda: nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, dropout=0), nn.Linear(4, 3)),
+}
+
+
+class Viewed(nn.Module):
+    def forward(self, inputs):
+        return inputs.view(-1).view(len(inputs), -1)
+
+
+def assert_same_loss_and_gradients(make, loss, batch):
+    torch.manual_seed(0)
+    models = nn.ModuleList(make() for _ in range(3))
+    together, expected = sw.mean_loss(loss, models, batch)[0]["loss"], looped(models, batch, loss)
+    assert_close(together, expected)
+    assert_close(*(torch.autograd.grad(each, list(models.parameters())) for each in (together, expected)))
+
+
+@pytest.mark.filterwarnings("error:.*one model at a time", "ignore:There is a performance drop")
+@pytest.mark.parametrize("through_public_vmap", [False, True])
+@pytest.mark.parametrize("layers", LAYERS)
+def test_other_layers_give_the_loops_gradients(layers, through_public_vmap, monkeypatch):
+    monkeypatch.setattr(vectorised, "_HAS_PARTS", vectorised._HAS_PARTS and not through_public_vmap)
+    assert_same_loss_and_gradients(LAYERS[layers], cross_entropy, batches(6)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "labels"),
+    [
+        ({"label_smoothing": 0.2}, [0, -100, 2, 1]),
+        ({"ignore_index": 1}, [0, 1, 2, 1]),
+        ({"weight": torch.tensor([1.0, 2, 5])}, [0, 1, 2, 1]),
+        ({"reduction": "sum"}, [0, 1, 2, 1]),
+        ({}, [[0.2, 0.3, 0.5]] * 4),
+    ],
+)
+def test_so_does_every_kind_of_cross_entropy(options, labels):
+    def loss(model, batch):
+        return nn.CrossEntropyLoss(**options)(model(batch[0]), batch[1])
+
+    assert_same_loss_and_gradients(partial(nn.Linear, 4, 3), loss, (torch.randn(4, 4), torch.tensor(labels)))
+
+
+def test_a_model_that_is_changed_later_leaves_its_group():
+    models, [batch] = alike(), batches(8)
+    sw.mean_loss(cross_entropy, models, batch)
+    models[1].eval()
+    assert_close(sw.mean_loss(cross_entropy, models, batch)[0]["loss"], looped(models, batch))
+
+
 def test_equal_shapes_are_not_enough_to_run_as_one():
     models, [batch] = [nn.Sequential(nn.Linear(4, 3), nn.LeakyReLU(slope)) for slope in (0.1, 0.9)], batches(8)
     assert_close(sw.mean_loss(cross_entropy, models, batch)[0]["loss"], looped(models, batch))
@@ -104,7 +158,13 @@ def test_what_vmap_cannot_run_falls_back_to_a_loop():
 
 @pytest.mark.parametrize("hold", [sw.Ensemble, nn.ModuleList])
 @pytest.mark.parametrize(
-    "settings", [{"precision": "amp_bfloat16"}, {"clip_grad": 0.01, "clip_mode": "agc"}, {"clip_grad": 0.1}]
+    "settings",
+    [
+        {"precision": "amp_bfloat16"},
+        {"clip_grad": 0.01, "clip_mode": "agc"},
+        {"clip_grad": 0.1},
+        {"torchcompile": "eager"},
+    ],
 )
 def test_under_other_settings(hold, settings):
     models = nn.ModuleList(mlp(seed) for seed in range(3))

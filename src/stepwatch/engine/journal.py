@@ -62,7 +62,7 @@ class Journal:
 
     def close(self) -> None:
         self.flush()
-        self.progress.close()
+        self.progress.hide()
         try:
             if self._board is not None:
                 self._board.close()
@@ -76,7 +76,7 @@ class Journal:
 
     def warn(self, text: str) -> None:
         """Shown even when progress is not."""
-        self.progress.close()
+        self.progress.hide()
         FitProgress(quiet=not self._is_writer).say(f"Warning: {text}")
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 from stepwatch.engine.averages import Averages, Losses
@@ -109,7 +108,7 @@ class Loop:
         if self._is_finished():
             self._say(f"Nothing to train: the run is at step {state.step:,} already. Ask for more epochs or steps.")
         self._step.lap = self._meter.lap
-        self._step.before_backward = partial(self._call, "before_backward") if self._hooks("before_backward") else None
+        self._step.before_backward = self._before_backward if self._hooks("before_backward") else None
         with self._feed.randomness.kept() if state.step else nullcontext():  # An unbroken run draws for it only once.
             self._call("on_run_start")
 
@@ -124,7 +123,8 @@ class Loop:
                 self._parts.losses.restart(Averages())
                 self._call("on_epoch_start")
                 if self._has_hooks and self._ranks.anyone(state.stopping):
-                    return self._parts.losses.restart(before)
+                    self._parts.losses.restart(before)
+                    return
             self._meter.new_epoch()
             self._meter.lap("other")
             feed.open(state.epoch)
@@ -134,7 +134,7 @@ class Loop:
                     raise UsageError("The workload gave no batches. Check its data, its batch size and drop_last.")
                 self._parts.losses.restart(before)
                 self._reporter.journal.warn(f"The batches ran out after step {state.step:,}, so the run ends there.")
-                return None
+                return
             if ran_out or (not self._agreed & INTERRUPT and feed.is_spent()):
                 self._end_epoch()
 
@@ -336,6 +336,11 @@ class Loop:
     def _hooks(self, event: str) -> list[Callable[..., None]]:
         return self._parts.hooks[event]
 
-    def _call(self, event: str, *arguments: Any) -> None:
-        for hook in self._parts.hooks[event]:
+    def _before_backward(self, *arguments: Any) -> None:
+        for hook in self._hooks("before_backward"):
             hook(self._state, *arguments)
+
+    def _call(self, event: str) -> None:
+        for hook in self._hooks(event):
+            self._reporter.journal.progress.hide()
+            hook(self._state)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -67,7 +68,7 @@ def mean_loss(
 
 def _outputs(loss: Callable[[Any, Any], Any], batch: Any, model: nn.Module) -> Outputs:
     terms, prediction, target = read_loss(loss(model, map_tensors(_same, batch)))  # A loss may pop keys.
-    outputs = {name: torch.as_tensor(value) for name, value in terms.items()}
+    outputs = {name: value if isinstance(value, Tensor) else torch.tensor(value) for name, value in terms.items()}
     if isinstance(prediction, Tensor):
         outputs[_PREDICTION] = prediction
     if isinstance(target, Tensor):
@@ -156,13 +157,14 @@ def _predicted(slots: Slots, weights: Mapping[str, Tensor], number: int) -> _Mem
 
 def _groups(members: list[_Member]) -> list[list[int]]:
     """Those that can run as one call."""
-    buffers = Counter(id(buffer) for member in members for buffer in _buffers(member.slots, member.slots.tensors))
+    own_buffers = [_buffers(slots, slots.tensors) for slots, _ in members]
+    buffers = Counter(id(buffer) for own in own_buffers for buffer in own)
     sizes = Counter(len(member.tensors) for member in members)
     kinds: list[Any] = []
     groups: list[list[int]] = []
     for at, (slots, tensors) in enumerate(members):
         # Shared running statistics are updated by one model after another.
-        shares = slots.module.training and any(buffers[id(buffer)] > 1 for buffer in _buffers(slots, slots.tensors))
+        shares = slots.module.training and any(buffers[id(buffer)] > 1 for buffer in own_buffers[at])
         alone = shares or slots.recomputes or not tensors or sizes[len(tensors)] == 1
         kind = None if alone or any(map(nn.parameter.is_lazy, tensors)) else slots.architecture(tensors)
         if kind is not None and kind in kinds:
@@ -174,14 +176,14 @@ def _groups(members: list[_Member]) -> list[list[int]]:
 
 
 def _buffers(slots: Slots, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor for tensor, is_buffer in zip(tensors, slots.is_buffer, strict=True) if is_buffer]
+    return list(compress(tensors, slots.is_buffer))
 
 
 def _run_together(run: Callable[[nn.Module], Outputs], members: list[_Member]) -> Outputs | None:
     slots = members[0].slots
     stacks = [torch.stack(alike) for alike in zip(*(member.tensors for member in members), strict=True)]
     outputs = slots.call_on_stacks(run, stacks)
-    for at, member in enumerate(members) if outputs is not None else ():
+    for at, member in enumerate(members) if outputs is not None and any(slots.is_buffer) else ():
         _keep_buffers(member, [stack[at] for stack in _buffers(slots, stacks)])
     return outputs
 

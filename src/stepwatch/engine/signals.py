@@ -39,12 +39,13 @@ class StopSignals:
                 raise KeyboardInterrupt
             if os.environ.get("RANK", "0") == "0":
                 with suppress(OSError):  # Not print: the interrupted code may be inside it.
-                    os.write(2, b"\nSaving at the end of this step. Ctrl-C again stops at once.\n")
+                    clear = b"\r\x1b[J" if os.isatty(2) else b""  # Of the progress bar.
+                    os.write(2, clear + b"Saving at the end of this step. Ctrl-C again stops at once.\n")
         self.received = number
 
 
 def leave_signals_to_parent() -> None:
-    """For a loader's worker. Terminals and Slurm signal every process, and its death would fail the step to be saved."""
+    """For a loader's worker. Terminals and Slurm signal every process, and its death would fail the last step."""
     for number in _STOPS:
         if number != signal.SIGTERM:
             signal.signal(number, signal.SIG_IGN)

@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from stepwatch.engine.gradients import STACKED
 from stepwatch.engine.recompute import recomputes
+from stepwatch.engine.vectorised import vectorised
 from stepwatch.measure.device import is_out_of_memory
 from stepwatch.records.errors import UsageError
 
@@ -18,7 +20,7 @@ _BLIND_TO_SHAPE = (
     *("SGD", "ASGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam"),
     *("RMSprop", "Adagrad", "Adadelta", "Rprop", "LBFGS"),
 )
-_TENSOR_TABLES = ("_parameters", "_buffers", "_modules")
+_NO_TABLES = dict.fromkeys(("_parameters", "_buffers", "_modules"))
 
 _vectorises: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
@@ -33,8 +35,10 @@ class Slots:
         self.is_buffer: list[bool] = []
         self.places: list[tuple[dict[str, Any], str, int]] = []
         self.recomputes = False
+        self._parts: list[nn.Module] = []
         numbers: dict[int, int] = {}
         for prefix, part in module.named_modules():
+            self._parts.append(part)
             self.recomputes |= recomputes(part)
             for table in (part._parameters, part._buffers):
                 for key, tensor in table.items():
@@ -76,7 +80,7 @@ class Slots:
             [] if known else [(s, s.clone()) for s, is_buffer in zip(stacks, self.is_buffer, strict=True) if is_buffer]
         )
         try:
-            result = torch.vmap(lambda *tensors: self.call(function, tensors), randomness="different")(*stacks)
+            result = vectorised(lambda tensors: self.call(function, tensors), stacks)
         except (RuntimeError, ValueError) as error:
             if isinstance(error, UsageError) or is_out_of_memory(error) or known:
                 raise
@@ -97,17 +101,28 @@ class Slots:
         """Equal for two modules only if they compute the same function of their tensors."""
         shapes = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
         ties = [number for _, _, number in self.places]
-        return [self.names, shapes, ties, *(_described(part) for part in self.module.modules())]
+        kinds = [(type(part), [*part._modules]) for part in self._parts]
+        return [self.names, shapes, ties, kinds, _Attributes(self._parts)]
 
 
-def _described(part: nn.Module) -> tuple[Any, ...]:
-    # A recurrent layer keeps lists of its own weights, and refreshes them when those change.
-    attributes = {
-        name: _comparable(value)
-        for name, value in vars(part).items()
-        if name not in _TENSOR_TABLES and not name.startswith("_flat_weight")
-    }
-    return type(part), [(name, type(child)) for name, child in part._modules.items()], attributes
+class _Attributes:
+    """Compared at each step, since a hook may change one model's; so plain values take Python's own quick way."""
+
+    def __init__(self, parts: list[nn.Module]) -> None:
+        self._of_parts = [vars(part) | _NO_TABLES for part in parts]
+
+    def __eq__(self, other: Any) -> bool:
+        with suppress(RuntimeError, ValueError):  # Tensors and arrays have no truth value.
+            if self._of_parts == other._of_parts:
+                return True
+        return self._described() == other._described()
+
+    def _described(self) -> list[dict[str, Any]]:
+        # A recurrent layer keeps lists of its own weights, and refreshes them when those change.
+        return [
+            {name: _comparable(value) for name, value in attributes.items() if not name.startswith("_flat_weight")}
+            for attributes in self._of_parts
+        ]
 
 
 def _comparable(value: Any) -> Any:

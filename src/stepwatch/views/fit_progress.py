@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from rich.cells import cell_len
+
 from stepwatch.views.numbers import duration, number, size
 from stepwatch.views.text import printable
 
 BAR_WIDTH = 12
 TERMINAL_SECONDS = 0.25
 LOG_SECONDS = 10.0
+_CLEAR_LINE, _CLEAR_BELOW, _UP = "\x1b[K", "\x1b[J", "\x1b[A"
 
 
 class Status(NamedTuple):
@@ -42,29 +45,31 @@ class FitProgress:
     def __init__(self, quiet: bool) -> None:
         self._stream = None if quiet else sys.stderr
         self.is_shown = self._stream is not None
-        self.is_terminal = self._stream is not None and self._stream.isatty()
-        self._shown = ""
+        self.is_terminal = self._stream is not None and self._stream.isatty() and os.environ.get("TERM") != "dumb"
+        self._shown: list[str] = []
 
     def show(self, status: Status) -> None:
         if self.is_terminal:
-            self._draw(_bar_line(status, self._width()))
+            self._draw(_bar_lines(status, self._width()))
         else:
-            self.say("  ".join(text for _, text in _fields(status)))
+            self.say("  ".join(text for part in _fields(status) for text in part))
 
     def say(self, text: str) -> None:
         """A line that stays, above the bar."""
         bar = self._shown
-        self._draw("")
+        self.hide()
         self._write(printable(text) + "\n")
         self._draw(bar)
 
-    def close(self) -> None:
-        self._draw("")
+    def hide(self) -> None:
+        """Until it is next shown, so that others can print."""
+        self._draw([])
 
-    def _draw(self, line: str) -> None:
-        if line or self._shown:
-            self._write(f"\r{line.ljust(min(len(self._shown), self._width()))}\r")
-            self._shown = line
+    def _draw(self, lines: list[str]) -> None:
+        """The cursor is left where the bar begins, so that a redraw never erases what someone else has printed."""
+        if lines or self._shown:
+            self._write("\r" + f"{_CLEAR_LINE}\n".join(lines) + _CLEAR_BELOW + _UP * (len(lines) - 1) + "\r")
+            self._shown = lines
 
     def _width(self) -> int:
         with suppress(OSError, ValueError, AttributeError):
@@ -78,34 +83,37 @@ class FitProgress:
                 self._stream.flush()
 
 
-def _fields(status: Status) -> list[tuple[int, str]]:
-    """Each with its rank in the order in which a narrow terminal drops them: the highest first."""
-    epoch = f"epoch {min(status.epoch + 1, status.epochs)}/{status.epochs}" if status.epochs else ""
-    fields = [
-        (5, epoch or f"epoch {status.epoch + 1}"),
-        (0, f"step {status.step:,}" + (f"/{status.total_steps:,}" if status.total_steps else "")),
-        *((7 + index if index else 1, text) for index, text in enumerate(named_values(status.averages))),
-    ]
+def _fields(status: Status) -> tuple[list[str], list[str], list[str]]:
+    """The place in the run, the figures of the training, and those of the pace."""
+    epoch = f"{min(status.epoch + 1, status.epochs)}/{status.epochs}" if status.epochs else status.epoch + 1
+    place = [f"epoch {epoch}", f"step {status.step:,}" + (f"/{status.total_steps:,}" if status.total_steps else "")]
+    training, pace = named_values(status.averages), []
     if status.learning_rate is not None:
-        fields.append((6, f"lr {status.learning_rate:.3g}"))
+        training.insert(1, f"lr {status.learning_rate:.3g}")
+    if (left := status.seconds_left) is not None:
+        place.append(f"{duration(left) if left >= 119 else f'{math.ceil(left)} s'} left")
     if status.samples_per_sec is not None:
-        fields.append((2, f"{number(status.samples_per_sec)} samples/s"))
-    if status.seconds_left is not None:
-        left = status.seconds_left
-        fields.append((3, f"{duration(left) if left >= 119 else f'{math.ceil(left)} s'} left"))
+        pace.append(f"{number(status.samples_per_sec)} samples/s")
     if status.peak_memory_bytes:
-        fields.append((4, f"peak {size(status.peak_memory_bytes)}"))
-    return fields
+        pace.append(f"peak {size(status.peak_memory_bytes)}")
+    return place, training, pace
 
 
-def _bar_line(status: Status, width: int) -> str:
-    fields = [(rank, printable(text).replace("\n", " ")) for rank, text in _fields(status)]
+def _bar_lines(status: Status, width: int) -> list[str]:
+    """Two lines, neither of which wraps: what does not fit on the first moves to the second, or is left out."""
+    place, training, pace = _fields(status)
     if status.share_done is not None:
-        filled = int(BAR_WIDTH * min(1.0, status.share_done))
-        fields.insert(0, (0, f"[{'#' * filled:-<{BAR_WIDTH}}]"))
-    while len(fields) > 1 and len("  ".join(text for _, text in fields)) > width:
-        fields.remove(max(fields))
-    return "  ".join(text for _, text in fields)[:width]
+        place.insert(0, f"[{'#' * int(BAR_WIDTH * min(1.0, status.share_done)):-<{BAR_WIDTH}}]")
+    first = _fitting(place + pace, width)
+    second = _fitting([*training[:2], *(place + pace)[len(first) :], *training[2:]], width)
+    return ["  ".join(first)[:width], "  ".join(second)[:width]]
+
+
+def _fitting(fields: list[str], width: int) -> list[str]:
+    fields = [printable(field).replace("\n", " ").replace("\t", " ") for field in fields]
+    while len(fields) > 1 and cell_len("  ".join(fields)) > width:
+        fields.pop()
+    return fields
 
 
 def _value(value: float) -> str:
