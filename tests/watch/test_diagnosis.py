@@ -117,8 +117,18 @@ def test_a_straggler_is_found_from_phases_alone(simulate, slow, waits):
 
 def test_growing_batches_and_a_crowded_machine_are_no_slowdown(simulate):
     assert simulate(CAUSES["slowdown"], samples=lambda step: 40 + step) == []
-    crowded = simulate(CAUSES["slowdown"], state=lambda step: {"starved_seconds": 0.001 * step * step / 2})
+    crowded = simulate(
+        lambda step, phase, rank: USUAL[phase] * step / 40,
+        state=lambda step: {"starved_seconds": 0.001 * step * step / 2},
+    )
     assert crowded == []
+
+
+def test_one_phase_that_creeps_up_is_a_slowdown_and_one_that_shrinks_is_not(simulate):
+    (finding,) = simulate(lambda step, phase, rank: 0.00006 * step * (phase == "other"), steps=302)
+    assert (finding.kind, finding.time_share) == ("slowdown", approx(0.15, abs=0.01))
+    assert "Time in other grew" in finding.message
+    assert simulate(lambda step, phase, rank: 0.0002 * (200 - step) * (phase == "forward")) == []
 
 
 @pytest.mark.parametrize(

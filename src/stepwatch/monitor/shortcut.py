@@ -95,7 +95,7 @@ class QuickProbe(Probe):
 
     def leave_with_batch(self, iterator: Any, batch: Any) -> None:
         source = self._source if self._stage == IN_FETCH else None
-        if source is not None and getattr(iterator, FEED, None) is source:
+        if source is not None and getattr(iterator, FEED, False) is source:
             self._fetched = self._clock()
             self._stage, self.inside, self._count = FETCHED, None, source.count(batch)
         else:

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerAction, profile
+from torch.profiler import ProfilerAction, ProfilerActivity, profile
 
 from stepwatch.measure.counting import Count
 from stepwatch.measure.logbook import Logbook
@@ -35,8 +35,10 @@ class Tracer:
             self._log.facts.notes.append("No trace was taken, because the script was running a profiler of its own.")
             return
         self._log.blocks.mark_traced(range(FIRST_STEP, FIRST_STEP + self._steps + 1))
+        # Left to itself, the profiler would also start an accelerator that the script does not use.
+        activities = None if self._log.recorder.device.asynchronous else [ProfilerActivity.CPU]
         with warnings.catch_warnings(action="ignore"):
-            self._profiler = profile(schedule=lambda step: ProfilerAction.RECORD, record_shapes=False)
+            self._profiler = profile(activities=activities, schedule=lambda step: ProfilerAction.RECORD)
             self._profiler.start()
 
     def finish(self) -> None:

@@ -50,29 +50,37 @@ def memory_growth(history: History) -> Finding | None:
 
 
 def slowdown(history: History) -> Finding | None:
-    """Judged by each stretch's quicker steps, which noise touches least."""
     blocks = _of_one_model(history)
     parts, seconds = windows(blocks, WINDOWS), step_seconds(blocks)
     if len(seconds) < MIN_STEPS or len(parts) < 3:
         return None
-    stretches = np.array_split(seconds, WINDOWS)
-    levels = [float(np.quantile(stretch, 0.2)) for stretch in stretches]
+    # Each stretch is judged by its quicker steps, which noise touches least.
+    levels = [float(np.quantile(stretch, 0.2)) for stretch in np.array_split(seconds, WINDOWS)]
     if min(levels) <= 0:
         return None
-    factor = levels[-1] / levels[0] / _innocent_factor(history, parts[0], parts[-1])
-    steady = all(later > 1.02 * earlier for earlier, later in pairwise(levels))
-    lasting = min(levels[-2:]) > 1.8 * max(levels[:2]) or sorted(levels)[1:] == levels[1:]
-    if not ((steady and factor >= (1.2 if seconds.sum() > LONG_RUN_SECONDS else 1.6)) or (lasting and factor >= 2.5)):
+    phases = [{name: s / Work.of(part).steps for name, s in phase_seconds(part).items()} for part in parts]
+    early, late = phases[0], phases[-1]
+    phase = max(late, key=lambda name: late[name] - early.get(name, 0.0))
+    growth = _batch_growth(Work.of(parts[0]), Work.of(parts[-1]))
+    if _all_slows(levels, growth * _crowding(history, parts[0], parts[-1]), float(seconds.sum())):
+        lost = sum(max(0.0, level - levels[0]) for level in levels) * len(seconds) / WINDOWS
+        most = f", most of all in {phase}" if len(late) > 1 else ""
+        message = f"Steps went from {span(levels[0])} at the start to {span(levels[-1])} at the end{most}."
+    elif levels[-1] > 1.1 * min(levels[:2]) and (phase := _creeping_phase(phases, growth)):
+        rest = sum(sum(each.values()) - each[phase] for each in phases)
+        at_first_pace = rest * early[phase] / (sum(early.values()) - early[phase])
+        lost = (sum(each[phase] for each in phases) - at_first_pace) * len(seconds) / WINDOWS
+        message = (
+            f"Time in {phase} grew steadily from {span(early[phase])} a step at the start to {span(late[phase])} at"
+            f" the end, when a step took {span(sum(late.values()))}."
+        )
+    else:
         return None
-    lost = sum(max(0.0, level - levels[0]) * len(stretch) for level, stretch in zip(levels, stretches, strict=True))
     if lost < MIN_LOST_SECONDS:
         return None
-    early, late = ({name: s / Work.of(p).steps for name, s in phase_seconds(p).items()} for p in (parts[0], parts[-1]))
-    phase = max(late, key=lambda name: late[name] - early.get(name, 0.0))
-    most = f", most of all in {phase}" if len(late) > 1 else ""
     return Finding(
         kind="slowdown",
-        message=f"Steps went from {span(levels[0])} at the start to {span(levels[-1])} at the end{most}.",
+        message=message,
         advice=(
             "Look for work that grows with the run: a list that is gone over each step, a graph that is never"
             " detached, or hooks that pile up. If there is none, check for denormal numbers and thermal throttling."
@@ -82,6 +90,26 @@ def slowdown(history: History) -> Finding | None:
     )
 
 
+def _all_slows(levels: list[float], innocent: float, seconds: float) -> bool:
+    factor = levels[-1] / levels[0] / innocent
+    steady = all(later > 1.02 * earlier for earlier, later in pairwise(levels))
+    lasting = min(levels[-2:]) > 1.8 * max(levels[:2]) or sorted(levels)[1:] == levels[1:]
+    return (steady and factor >= (1.2 if seconds > LONG_RUN_SECONDS else 1.6)) or (lasting and factor >= 2.5)
+
+
+def _creeping_phase(phases: list[dict[str, float]], innocent: float) -> str:
+    """One that gains on the rest of the step in every stretch, or "". A slow machine slows all phases alike."""
+    for name in phases[0] if len(phases) == WINDOWS else ():
+        own = np.array([each.get(name, 0.0) for each in phases])
+        rest = np.array([sum(each.values()) for each in phases]) - own
+        if rest.min() <= 0 or own.min() <= 0 or own[-1] < 1.5 * own[0]:
+            continue
+        whole = 1 + own / rest  # The step's time, had the rest stayed as it was
+        if whole[-1] >= 1.15 * innocent * whole[0] and np.diff(whole).min() >= 0.05 * (whole[-1] - whole[0]):
+            return name
+    return ""
+
+
 def _of_one_model(history: History) -> list[Block]:
     """The longest stretch in which the model that is trained stays the same size."""
     edges = pairwise([0, *history.facts.model_changes, history.total.steps])
@@ -89,17 +117,22 @@ def _of_one_model(history: History) -> list[Block]:
     return max(stages, key=lambda blocks: Work.of(blocks).seconds)
 
 
-def _innocent_factor(history: History, start: list[Block], end: list[Block]) -> float:
-    """How much slower the end may be for having larger batches, or for sharing its cores with more processes."""
-    factor, early, late = 1.0, Work.of(start), Work.of(end)
+def _batch_growth(early: Work, late: Work) -> float:
+    """How much slower the end may be for having larger batches."""
+    factor = 1.0
     for unit in ("samples", "token_slots"):
         before, after = getattr(early, unit), getattr(late, unit)
         if before and after:
             factor = max(factor, (after / late.steps) / (before / early.steps))
-    starved = [
-        history.starved_share(part[0].first, part[0].first + Work.of(part).steps) or 0.0 for part in (start, end)
-    ]
+    return factor
+
+
+def _crowding(history: History, early: list[Block], late: list[Block]) -> float:
+    """How much slower the end may be for sharing its cores with more processes."""
+    before, after = (
+        history.starved_share(part[0].first, part[0].first + Work.of(part).steps) or 0.0 for part in (early, late)
+    )
     # Threads that work together all wait when any one of them has no core.
     threads = 1 if history.on_accelerator else history.threads or 1
-    lost = max(0.0, starved[1] - starved[0]) / max(0.05, 1 - starved[0])
-    return factor / max(0.05, 1 - threads * lost)
+    lost = max(0.0, after - before) / max(0.05, 1 - before)
+    return 1 / max(0.05, 1 - threads * lost)
