@@ -17,7 +17,7 @@ from stepwatch.engine.ranks import join_ranks
 from stepwatch.engine.step import Step
 from stepwatch.measure.device import Device
 
-PATIENCE = 180
+PATIENCE = 120
 
 
 def mlp(seed=0, *, dropout=0.0, norm=False):

@@ -223,6 +223,28 @@ def test_models_shared_out_over_ranks(hold, tmp_path):
     assert metrics("two", "epoch")[0]["mean"] == pytest.approx(metrics("one", "epoch")[0]["mean"], rel=1e-4)
 
 
+@pytest.mark.parametrize("hold", [sw.Ensemble, nn.ModuleList])
+def test_several_models_under_fsdp2(hold, tmp_path):
+    def train(out, **settings):
+        work = workload(model=hold([mlp(seed) for seed in range(3)]), loss=partial(sw.mean_loss, cross_entropy))
+        fit(work, out=out, settings={"clip_grad": 0.1, "clip_mode": "agc", **settings})
+
+    on_ranks(lambda rank: train(tmp_path / "two", parallel="fsdp2"))
+    train("one", accumulate=2)
+    assert_close(final_weights("two"), final_weights("one"))
+
+
+def test_sharing_models_out_is_refused_where_it_would_hang_or_hide_data():
+    def train(rank):
+        loss = partial(sw.mean_loss, cross_entropy, over_ranks=True)
+        for kind, sharding, message in [("fsdp2", "same", "use ddp"), ("ddp", "auto", "sharding='same'")]:
+            work = workload(model=nn.ModuleList([mlp(), mlp()]), loss=loss, sharding=sharding)
+            with pytest.raises(sw.UsageError, match=message):
+                fit(work, settings={"parallel": kind})
+
+    on_ranks(train)
+
+
 def test_a_hypernetwork_on_two_ranks(tmp_path):
     def train(rank):
         fit(research.hypernetwork(), out=tmp_path / "two", steps=5)

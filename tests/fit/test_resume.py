@@ -7,13 +7,22 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from engine import toys
 from engine.toys import Job, on_ranks
-from fit.aids import At, Noisy, Trace, checkpoint, final_weights, fit, metrics, same_state, shuffled
+from fit.aids import At, Noisy, Trace, checkpoint, final_weights, fit, metrics, same_state, shuffled, trainer_for
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from stepwatch import Hook
 from stepwatch.engine.gradients import LossScaler
@@ -64,6 +73,16 @@ class KeepsItsPlace:
         self.place = state["place"]
 
 
+class OwnNoise(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        inputs, *rest = super().__getitem__(index)
+        return inputs + self.generator.random(), *rest
+
+
 def warmed_cosine(optimizer):
     parts = [lr_scheduler.LambdaLR(optimizer, lambda n: (n + 1) / 8), lr_scheduler.CosineAnnealingLR(optimizer, 9)]
     return lr_scheduler.SequentialLR(optimizer, parts, [8])
@@ -77,6 +96,7 @@ VARIANTS = {
     "plain": lambda: {},
     "workers": lambda: {"loader": {"num_workers": 1}},
     "own generator": lambda: {"loader": {"generator": torch.Generator().manual_seed(5)}},
+    "wrapped": lambda: {"batches": DataLoader(Subset(ConcatDataset([OwnNoise()]), range(20)), 4, shuffle=True)},
     "weighted": lambda: {"batches": DataLoader(Noisy(), 4, sampler=WeightedRandomSampler([1.0] * 20, 20))},
     "stream": lambda: {"batches": DataLoader(Stream(), 4)},
     "stateful": lambda: {"batches": KeepsItsPlace()},
@@ -96,7 +116,7 @@ CASES = [(name, {}) for name in VARIANTS] + [
 
 
 @pytest.mark.parametrize(("variant", "options"), CASES)
-def test_a_stop_after_any_step_changes_nothing(variant, options):
+def test_a_stop_after_any_step_changes_nothing(variant, options, capsys):
     options = {"epochs": 3, "resume": True, "log_every": 1, **options}
     _, unbroken = fit(shuffled(**VARIANTS[variant]()), whole := Trace(), out="whole", **options)
     parts = Trace()
@@ -105,8 +125,41 @@ def test_a_stop_after_any_step_changes_nothing(variant, options):
     _, summary = fit(shuffled(99, **VARIANTS[variant]()), parts, out="parts", **options)
     assert parts.steps == whole.steps
     assert same_state(final_weights("parts"), final_weights("whole"))
+    assert ("Warning" in capsys.readouterr().err) == (variant == "stream")
     assert (summary.samples, summary.validation) == (unbroken.samples, unbroken.validation)
     assert metrics("parts", "epoch") == metrics("whole", "epoch")
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_an_endless_stream_is_resumed_exactly_or_with_a_warning(own_generator, capsys):
+    def endless():
+        generator = torch.Generator().manual_seed(0) if own_generator else None
+        loader = DataLoader(TensorDataset(*toys.batches(20)[0]), 4, shuffle=True, generator=generator)
+        while True:
+            yield from loader
+
+    fit(shuffled(batches=endless()), out="whole", steps=15)
+    fit(shuffled(batches=endless()), out="parts", steps=7)
+    fit(shuffled(1, batches=endless()), out="parts", steps=15, resume=True)
+    assert ("order may differ" in capsys.readouterr().err) != own_generator
+    assert same_state(final_weights("parts"), final_weights("whole")) == own_generator
+
+
+@pytest.mark.parametrize("event", ["on_batch_start", "before_backward", "after_update", "on_evaluation_start"])
+def test_fit_can_be_called_again_after_an_error(event):
+    failures = [ZeroDivisionError()]
+
+    def fail_once(self, state, *_):
+        if state.step > 6 and failures:
+            raise failures.pop()
+
+    work = toys.workload(validation=toys.batches(2))
+    trainer = trainer_for(work, type("Fails", (Hook,), {event: fail_once})())
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(epochs=3, quiet=True)
+    summary = trainer.fit(epochs=3, quiet=True)
+    assert (summary.steps, summary.samples) == (15, 60)
+    assert torch.equal(toys.weights(work.model), toys.by_hand(toys.mlp(), work.batches * 3))
 
 
 def test_a_hooks_state_is_resumed():
@@ -140,6 +193,8 @@ def test_a_finished_run_is_left_as_it_is(capsys):
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
 def test_a_signal_saves_at_the_next_step_boundary(name, tmp_path):
     def signalled(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
         class Signals(Hook):
             def on_batch_start(self, state, batches):
                 if state.step == 7:

@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.testing import assert_close
 
 import stepwatch as sw
+from stepwatch.engine import keeper
 from stepwatch.engine import trainer as trainer_module
 from stepwatch.engine.hooks import EVENTS
 from stepwatch.measure.device import Device
@@ -162,6 +163,14 @@ def test_a_smoke_run_validates_on_one_batch():
     assert fit(given_losses([1, 2], validation=held_out), smoke=True)[1].validation == {"loss": 3}
 
 
+def test_a_smoke_run_is_not_taken_for_a_first_epoch():
+    trainer, _ = fit(workload(), out="run", smoke=True)
+    with pytest.raises(sw.UsageError, match="a Trainer of its own"):
+        trainer.fit(epochs=2)
+    with pytest.raises(sw.UsageError, match="holds a smoke run"):
+        fit(workload(), out="run", epochs=2, resume=True)
+
+
 def test_a_later_call_goes_on_in_the_same_folder():
     whole = shuffled()
     fit(whole, epochs=3)
@@ -196,6 +205,12 @@ def test_validation_is_kept_out_of_the_training_rate(clock):
     assert summary.samples_per_sec == pytest.approx(8)
     assert summary.wall_samples_per_sec == pytest.approx(16 / 3, rel=0.01)
     assert summary.findings == []
+
+
+def test_a_stall_from_saving_is_called_that(clock, monkeypatch):
+    monkeypatch.setattr(keeper, "save_checkpoint", lambda *_: clock.advance(5))
+    [finding] = fit(taking(clock, 1), steps=100, checkpoint_every=10)[1].findings
+    assert (finding.kind, finding.message) == ("stall", "Saving 9 checkpoints between steps took 45.0 s.")
 
 
 def test_time_left_at_100_of_700_steps_in_50_seconds(clock, capsys):

@@ -38,6 +38,20 @@ def samplers_of(source: Any) -> list[Any]:
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 
+def wrapped_by(source: Any) -> list[Any]:
+    """The data sets and transforms behind a loader, through Subset, ConcatDataset and Compose."""
+    found, waiting = {}, [source]
+    while waiting:
+        attributes = getattr(waiting.pop(), "__dict__", {})
+        for name in ("dataset", "datasets", "transform", "transforms", "collate_fn"):
+            held = attributes.get(name)
+            for part in held if name.endswith("s") and isinstance(held, list | tuple) else [held]:
+                if part is not None and id(part) not in found:
+                    found[id(part)] = part
+                    waiting.append(part)
+    return list(found.values())
+
+
 def changed_loader(loader: Any, **attributes: Any) -> Any:
     """A copy, of the same subclass. DataLoader forbids assigning most of these."""
     changed = copy.copy(loader)

@@ -8,8 +8,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from stepwatch.engine.dealing import changed_loader, deal, detect_sharding, is_indexed_loader, length_of, samplers_of
-from stepwatch.engine.randomness import Randomness, generators_of, seed_host
+from stepwatch.engine.dealing import (
+    changed_loader,
+    deal,
+    detect_sharding,
+    is_indexed_loader,
+    length_of,
+    samplers_of,
+    wrapped_by,
+)
+from stepwatch.engine.randomness import Randomness, generators_of, host_fingerprint, seed_host
 from stepwatch.engine.ranks import Ranks
 from stepwatch.engine.signals import leave_signals_to_parent
 from stepwatch.measure.device import Device
@@ -23,7 +31,7 @@ class Feed:
         """`users` are further objects whose generators belong to the run."""
         self._given, self._ranks = source, ranks
         self._parts = [source, *samplers_of(source), getattr(source, "dataset", None)]
-        self.randomness = Randomness(device, generators_of(*self._parts, *users))
+        self.randomness = Randomness(device, generators_of(*self._parts, *wrapped_by(source), *users))
         self.is_one_shot = isinstance(source, Iterator)
         if ranks.size == 1:
             sharding = "own"
@@ -44,6 +52,8 @@ class Feed:
         """How many of those have been trained on."""
         self.taken = 0
         """This rank's batches in this epoch."""
+        self.may_differ = False
+        """Whether the way back to the place in the epoch may have led to another order of samples."""
         self._limit: int | None = None
         self._longest: int | None = None
         """The most batches that any rank takes in an epoch, where ranks read their own."""
@@ -124,6 +134,10 @@ class Feed:
         self._iterator = self._epoch_start = None
         self._exhausted = False
 
+    def give_back(self, taken: int) -> None:
+        """Of one process: the batches after the first `taken` were not trained on after all."""
+        self.done, self.taken, self._exhausted = taken, taken, False
+
     def release(self) -> None:
         """Let a loader's workers go. `open` finds the place again."""
         if not self.is_one_shot:
@@ -135,10 +149,18 @@ class Feed:
         iterator = iter(self._source)
         # Workers' own random states follow from what they have loaded, so they have to load it again.
         unloaded = is_indexed_loader(self._source) and not self._source.num_workers
-        deque(islice(iterator._sampler_iter if unloaded else iterator, skipped), maxlen=0)  # type: ignore[attr-defined]
+        if skipped:
+            self._pass_over(iterator._sampler_iter if unloaded else iterator, skipped)  # type: ignore[attr-defined]
         if self._dealt is None and self._limit is not None:
             return islice(iterator, max(0, self._limit - self.taken))
         return iterator
+
+    def _pass_over(self, iterator: Iterator[Any], count: int) -> None:
+        """Draws for any batch but the first came between the model's own, and cannot be made again."""
+        next(iterator, None)
+        before = host_fingerprint()
+        deque(islice(iterator, count - 1), maxlen=0)
+        self.may_differ = host_fingerprint() != before
 
     def _restart_persistent_workers(self, epoch: int) -> None:
         """Starting them draws a seed, which in an unbroken run only the first epoch does."""

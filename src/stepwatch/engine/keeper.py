@@ -37,12 +37,19 @@ class Keeper:
         """The metric, spelt with its direction, and its best value."""
         self.fresh_metric: float | None = None
         """That metric at this epoch's latest scheduled evaluation, for a scheduler that waits for a plateau."""
+        self._is_smoke = False
 
     def check_storable(self) -> None:
         """Refuse now what would otherwise fail only once there is work to lose."""
         scheduler: Any = self._step.schedule and self._step.schedule.scheduler
         storable(scheduler.state_dict() if hasattr(scheduler, "state_dict") else None, "scheduler")
         storable(self._hook_states(), "hooks")
+
+    def begin(self, *, smoke: bool) -> None:
+        """A smoke run counts one batch as an epoch and as a validation, so no other may follow or precede it."""
+        if self._is_smoke or (smoke and self._state.step):
+            raise UsageError("A smoke run needs a Trainer of its own, as it cuts an epoch short. Make a new one.")
+        self._is_smoke = smoke
 
     def is_best(self, metric: str, value: float) -> bool:
         """Whether `value` is the best so far, which it then counts as."""
@@ -65,6 +72,7 @@ class Keeper:
             "evaluated_at": self.evaluated_at,
             "best": self.best,
             "fresh_metric": self.fresh_metric,
+            "smoke": self._is_smoke,
             "totals": totals,
             "metrics_bytes": metrics_bytes,
             "hooks": self._hook_states(),
@@ -88,6 +96,8 @@ class Keeper:
                 f"Rank {seen.index(False)} cannot see {path}. Keep the run on a disk that all ranks share."
             )
         saved = load_checkpoint(path, ranks, mesh_of(self._step))
+        if saved.get("smoke"):
+            raise UsageError(f"{self._state.folder} holds a smoke run, which cannot go on. Choose another --out.")
         try:
             return self._restore(saved)
         except UsageError as error:

@@ -31,6 +31,10 @@ POOL_EVERY = 500
 # What one rank can ask of all.
 STOP, INTERRUPT, SAVE, FAULT = 1, 2, 4, 8
 _NO_BATCH = Count(0, 0, 0)
+_ORDER_MAY_DIFFER = (
+    "The batches draw from a global random generator as they are read, so their order may differ from an unbroken "
+    "run's. To keep it, give them a generator of their own, or state_dict and load_state_dict."
+)
 
 
 class Parts(NamedTuple):
@@ -56,6 +60,7 @@ class Loop:
         self._ranks, self._clock = parts.step.ranks, parts.step.device.clock
         self._has_hooks = self._ranks.anyone(any(parts.hooks.values()))
         self._keeper.check_storable()
+        self._keeper.begin(smoke=plan.smoke)
         self._notes = self._keeper.resume() if plan.resume else None
         self._reporter = Reporter(self._step, self._feed, parts.losses, self._state, plan, run, self._keeper.totals)
         self._meter, self._say = self._reporter.meter, self._reporter.journal.progress.say
@@ -87,11 +92,22 @@ class Loop:
             else:
                 keeper.save_weights()
             keeper.totals, keeper.metrics_bytes = reporter.totals(), reporter.journal.size()
+        except BaseException:
+            if self._ranks.size == 1:
+                self._keep_count()
+            raise
         finally:
             self._feed.release()
             reporter.close()
         self._ranks.anyone(False)  # Every log is closed.
         return reporter.summarize(keeper.totals), interrupted
+
+    def _keep_count(self) -> None:
+        """In a notebook, `fit` is called again after an error. A step that did not end is then taken again."""
+        if self._state.step > self._step.updates + self._step.skipped:
+            self._state.step -= 1
+            self._feed.give_back(self._step.guard.label[2])
+        self._keeper.totals = self._reporter.totals()
 
     def _begin(self) -> None:
         state, journal, resumed = self._state, self._reporter.journal, self._notes is not None
@@ -128,6 +144,9 @@ class Loop:
             self._meter.new_epoch()
             self._meter.lap("other")
             feed.open(state.epoch)
+            if feed.may_differ:
+                feed.may_differ = False
+                self._reporter.journal.warn(_ORDER_MAY_DIFFER)
             ran_out = self._take_steps()
             if not feed.done:
                 if not state.step:
@@ -186,15 +205,18 @@ class Loop:
 
             step.run(window)
 
+            end_step(count)
             if guard.fault is not None:
                 if guard.inspects:
                     faults.after_skip(window, self._say)
+                    lap("other")
                 elif not several:
                     faults.raise_if_any()
             del batches, window  # Or two steps' batches would be alive while the next is loaded.
-            for hook in after:
-                hook(state)
-            end_step(count)
+            if after:
+                for hook in after:
+                    hook(state)
+                lap("other")
             if several or number >= next_event or state.stopping or signals.received or clock() >= self._due:
                 if self._between_steps():
                     return False
@@ -288,7 +310,10 @@ class Loop:
         return metric, metrics[name]
 
     def _save(self, name: str = "last") -> None:
-        self._keeper.save(name, self._reporter.totals(), self._reporter.journal.size())
+        totals, metrics_bytes = self._reporter.totals(), self._reporter.journal.size()
+        began = self._clock()  # The device has caught up by now.
+        self._keeper.save(name, totals, metrics_bytes)
+        self._reporter.note_save(self._clock() - began)
         if name == "last":
             self._saved_time, self._saved_place = self._clock(), self._place()
             self._by_clock &= ~SAVE

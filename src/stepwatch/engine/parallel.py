@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from stepwatch.engine.gradients import STACKED
 from stepwatch.engine.losses import loss_of
 from stepwatch.engine.objective import Objective
 from stepwatch.engine.ranks import Ranks, packed_bytes
@@ -20,10 +21,12 @@ from stepwatch.records.errors import UsageError
 class Replicated:
     """Calls an objective through DDP, which averages its gradients over ranks during backward."""
 
-    def __init__(self, objective: nn.Module, find_unused_parameters: bool) -> None:
+    def __init__(self, objective: nn.Module, find_unused_parameters: bool, device: torch.device) -> None:
         _refuse_lazy(objective)
         self._root = _LossOnly(objective)
-        self._ddp = _QuietDdp(self._root, find_unused_parameters=find_unused_parameters)
+        if find_unused_parameters:
+            _use_up_warning(device)
+        self._ddp = DistributedDataParallel(self._root, find_unused_parameters=find_unused_parameters)
 
     def set_requires_gradient_sync(self, wanted: bool) -> None:
         self._ddp.require_backward_grad_sync = wanted
@@ -46,23 +49,25 @@ class _LossOnly(nn.Module):
         return loss_of(self.returned[0])
 
 
-class _QuietDdp(DistributedDataParallel):
+def _use_up_warning(device: torch.device) -> None:
     """The first search that finds no unused parameter says so from C++, on every rank, past Python's filters."""
+    probe = DistributedDataParallel(nn.PReLU(device=device), find_unused_parameters=True)
+    stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 2)
+        probe(torch.ones(1, device=device))
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(nowhere)
 
-    _searched = False
 
-    def _post_forward(self, output: Any) -> Any:
-        if self._searched or not (self.find_unused_parameters and self.require_backward_grad_sync):
-            return super()._post_forward(output)
-        self._searched = True
-        stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-        try:
-            os.dup2(nowhere, 2)
-            return super()._post_forward(output)
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-            os.close(nowhere)
+def against_sharing_models(sharded: bool, sharding: str) -> str | None:
+    if sharded:
+        return "FSDP2 needs every rank to run the same modules. Drop over_ranks, or use ddp."
+    if sharding == "auto":
+        return "With over_ranks, each model would see only its rank's batches. Give the Workload sharding='same'."
+    return None
 
 
 def shard(objective: Objective, device: torch.device, ranks: Ranks) -> None:
@@ -78,9 +83,14 @@ def shard(objective: Objective, device: torch.device, ranks: Ranks) -> None:
     mesh = init_device_mesh(device.type, (ranks.size,))
     uses = _uses(objective)
     for block in repeated_blocks(objective):
+        if any(hasattr(parameter, STACKED) for parameter in block.parameters()):
+            continue  # An Ensemble's weights are taken out before its blocks are called, so they stay with the root.
         if all(uses[key] == count for key, count in _uses(block).items()):  # Tied weights stay with the root.
             fully_shard(block, mesh=mesh)
+    stacked = [name for name, parameter in objective.named_parameters() if hasattr(parameter, STACKED)]
     fully_shard(objective, mesh=mesh)
+    for name in stacked:  # Sharding makes new parameters.
+        setattr(objective.get_parameter(name), STACKED, True)
     register_fsdp_forward_method(objective, "within")
 
 

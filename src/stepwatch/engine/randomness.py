@@ -34,6 +34,12 @@ def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
+def host_fingerprint() -> tuple[Any, ...]:
+    """Changes with every draw from a global generator."""
+    _, keys, *rest = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(keys).tobytes(), rest
+
+
 def generators_of(*owners: object) -> list[Any]:
     """The generators that these objects hold as attributes."""
     values = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]

@@ -12,11 +12,13 @@ from stepwatch.engine.journal import Journal, finite
 from stepwatch.engine.keeper import Totals
 from stepwatch.engine.step import Step
 from stepwatch.measure.meter import Meter
+from stepwatch.measure.sampler import user_location
 from stepwatch.records.fit import EpochMetrics, FitOptions, StepMetrics, ValidationMetrics
 from stepwatch.records.run import Run
 from stepwatch.records.steplog import log_name, plus
-from stepwatch.records.training import TrainingSummary
+from stepwatch.records.training import Finding, TrainingSummary
 from stepwatch.views.fit_progress import LOG_SECONDS, TERMINAL_SECONDS, Status, named_values, time_left
+from stepwatch.views.numbers import duration
 
 _UNITS = ("samples", "tokens", "token_slots")
 
@@ -44,7 +46,9 @@ class Reporter:
         self._rate: float | None = None
         self._rates: list[float | None] = []
         self._rate_due = self._line_due = -math.inf
-        self._logged_at = state.step
+        self._logged_at = self._saved_at = state.step
+        self._saves = self._earlier_saves = (0, 0.0)
+        """How many, and their seconds: in all, and before the step `_saved_at`."""
 
     def tick(self) -> None:
         """Keep the screen and the metrics file fresh. It waits for no device and no rank."""
@@ -109,8 +113,10 @@ class Reporter:
         ranks, state = self._step.ranks, self._state
         summary = None
         if ranks.rank == 0:
+            summary = self.meter.summary()
             summary = msgspec.structs.replace(
-                self.meter.summary(),
+                summary,
+                findings=[self._explained(finding, summary) for finding in summary.findings],
                 **totals,
                 skipped_steps=self._step.skipped,
                 validation=finite(state.validation) or None,
@@ -118,6 +124,26 @@ class Reporter:
             with suppress(OSError):  # The weights are saved, and the journal has warned of a full disk.
                 self._run.write_summary(summary)
         return ranks.share(summary)  # type: ignore[return-value]
+
+    def _explained(self, finding: Finding, summary: TrainingSummary) -> Finding:
+        """A stall that is in no code of the user's but the call of `fit` may be our own saving."""
+        if finding.kind != "stall" or finding.location not in (None, user_location()) or summary.time is None:
+            return finding
+        # Those after the last step are in no rate.
+        count, seconds = self._earlier_saves if self._saved_at == self._state.step else self._saves
+        if not 0.6 < seconds / ((finding.time_share or 1) * summary.time.training_sec) < 2:
+            return finding
+        return msgspec.structs.replace(
+            finding,
+            message=f"Saving {count:,} checkpoints between steps took {duration(seconds)}.",
+            advice="Raise checkpoint_every or validate_every, or keep the run on a faster disk.",
+            location=None,
+        )
+
+    def note_save(self, seconds: float) -> None:
+        if self._saved_at != self._state.step:
+            self._saved_at, self._earlier_saves = self._state.step, self._saves
+        self._saves = (self._saves[0] + 1, self._saves[1] + seconds)
 
     def _status(self) -> Status:
         state, plan, now = self._state, self._plan, self._clock()

@@ -55,6 +55,8 @@ def mean_loss(
         if not models or not all(isinstance(model, nn.Module) for model in models):
             raise UsageError("mean_loss takes an Ensemble, or a list or nn.ModuleList of one or more models.")
     ranks = current_ranks() if over_ranks and torch.is_grad_enabled() else _ALONE
+    if ranks.size > 1 and ranks.against_sharing_models:
+        raise UsageError(ranks.against_sharing_models)
     if len(models) < ranks.size:
         raise UsageError(f"{len(models)} models cannot be shared out over {ranks.size} ranks. Start fewer ranks.")
     if not isinstance(models, Ensemble):

@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 from stepwatch.engine.gradients import LossScaler, clip_gradients
 from stepwatch.engine.guard import GRADIENT_NORM, WHOLE_STEP, Guard, Part
 from stepwatch.engine.losses import Terms, read_loss
+from stepwatch.engine.micro_batches import SplitShares
 from stepwatch.engine.objective import Objective, compiled
-from stepwatch.engine.parallel import Replicated, shard
+from stepwatch.engine.optimizer_impl import set_implementation
+from stepwatch.engine.parallel import Replicated, against_sharing_models, shard
 from stepwatch.engine.placement import Placement
 from stepwatch.engine.ranks import current_ranks
 from stepwatch.engine.recompute import enable_recomputation
@@ -52,6 +54,7 @@ class Step:
 
         self.ranks = current_ranks()
         self.sharded = self.ranks.size > 1 and settings.parallel == "fsdp2"
+        self.ranks.against_sharing_models = against_sharing_models(self.sharded, workload.sharding)
         self.placement = Placement(settings, device.torch)
         self.objective = Objective(workload.model, workload.loss, workload.extra_terms)
         self._run = self._prepare_objective()
@@ -59,11 +62,15 @@ class Step:
         if not hasattr(self.optimizer, "param_groups"):
             raise UsageError(f"Workload's optimizer returned a {type(self.optimizer).__name__}, not an optimizer.")
         check_stacks_suit(self.optimizer)
+        if settings.optimizer_impl is not None:
+            set_implementation(self.optimizer, settings.optimizer_impl)
         self.schedule = None
         if workload.scheduler is not None:
             self.schedule = Schedule(workload.scheduler(self.optimizer), workload.scheduler_interval)
         self.scaler = LossScaler() if self.placement.arithmetic == torch.float16 else None
         self.shares = Shares(workload, self.ranks, device.torch)
+        if settings.micro_batches > 1:
+            self.shares = SplitShares(workload, self.ranks, device.torch, settings.micro_batches)
         self.guard = Guard(settings.nonfinite, self.scaler, self.objective, device, self.ranks)
         self._update = self._way_to_update()
         self._second_order = getattr(self.optimizer, "is_second_order", False)
@@ -240,7 +247,7 @@ class Step:
         root = compiled(objective, settings)
         if self.ranks.size == 1:
             return root.forward if root is objective else root  # Nobody else holds it, so it has no hooks to call.
-        self._synchronizer = Replicated(root, settings.find_unused_parameters)
+        self._synchronizer = Replicated(root, settings.find_unused_parameters, self.device.torch)
         return self._synchronizer
 
     def _parameter_groups(self) -> Any:
@@ -262,6 +269,6 @@ class Step:
             raise UsageError(f"{name} runs a closure, which float16's loss scaling cannot serve. Use amp_bfloat16.")
         if self.sharded:
             raise UsageError(f"{name} runs a closure, and would see only a shard of each gradient. Use ddp.")
-        if by_batch and self.settings.accumulate > 1:
-            raise UsageError(f"{name} divides a batch by itself in batch_step. Drop accumulate.")
+        if by_batch and self.settings.accumulate * self.settings.micro_batches > 1:
+            raise UsageError(f"{name} divides a batch by itself in batch_step. Drop accumulate and micro_batches.")
         return self._update_by_batch_step if by_batch else self._update_by_closure

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +15,7 @@ from stepwatch.engine.feed import Feed
 from stepwatch.engine.folder import open_run, sole_writer
 from stepwatch.engine.hooks import Hook, TrainingState, methods_by_event
 from stepwatch.engine.keeper import Keeper
+from stepwatch.engine.loader_settings import with_loader_settings
 from stepwatch.engine.loop import Loop, Parts
 from stepwatch.engine.placement import device_for
 from stepwatch.engine.plan import plan_for
@@ -24,6 +26,7 @@ from stepwatch.engine.step import Step
 from stepwatch.engine.switches import global_switches
 from stepwatch.engine.watchdog import failing_together
 from stepwatch.engine.workload import Workload
+from stepwatch.measure.environment import describe_environment
 from stepwatch.records.errors import UsageError
 from stepwatch.records.fit import FitOptions
 from stepwatch.records.run import Run
@@ -61,12 +64,15 @@ class Trainer:
         self._signals = signals = StopSignals()
 
         device = join_ranks(settings) or device_for(workload.model, settings)
+        if settings.tuned_on and (warning := settings.hardware_warning(describe_environment(device).hardware)):
+            warnings.warn(warning, stacklevel=2)
         ranks = current_ranks()
         with failing_together(ranks), global_switches(settings):
             device.make_current()
             step = Step(workload, settings, device)
             users = [workload.loss, *step.objective.modules(), *workload.extra_terms.values(), *all_hooks]
-            feed = Feed(workload.batches, workload.sharding, ranks, device, *users)
+            users.append(step.optimizer)
+            feed = Feed(with_loader_settings(workload.batches, settings), workload.sharding, ranks, device, *users)
             if feed.sharding == "deal":  # Ranks that were seeded alike would draw the same dropout masks.
                 marks = ranks.gather(zlib.crc32(feed.randomness.state()["host"][0].numpy()))
                 if marks[ranks.rank] in marks[: ranks.rank]:

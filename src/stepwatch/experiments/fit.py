@@ -24,12 +24,7 @@ POLL_SECONDS = 0.03
 GRACE_SECONDS = 1.0
 """For the other ranks to report, once one has failed."""
 
-# Until training starts there is nothing to save, so Ctrl-C ends a rank without a word.
-# -P keeps the working directory off the path, where a user's random.py would replace the standard one.
-_BOOT = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path.append(sys.argv[1]); "
-    "from stepwatch.worker.fit import main; main(sys.argv[2:])"
-)
+_SCRIPT = Path(__file__).parents[1] / "worker" / "start_fit.py"
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 Rank = subprocess.Popen[bytes]
@@ -73,8 +68,8 @@ def _start(order: FitOrder, rank: int, exchange: Path) -> Rank:
         # As torchrun sets them, for the user's own code.
         environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
         environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(order.nproc))
-    arguments = [str(Path(__file__).parents[2]), str(os.getpid()), str(rank), str(exchange)]
-    command = [sys.executable, "-P", "-c", _BOOT, *arguments]
+    # -P keeps the script's folder off the path, where our modules would replace others of their names.
+    command = [sys.executable, "-P", str(_SCRIPT), str(os.getpid()), str(rank), str(exchange)]
     return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL if rank else None)
 
 
