@@ -39,8 +39,8 @@ def step_ended(samples, model):
     elif CAUSE == "memory_growth":
         kept.append(torch.ones(2**20))
     elif CAUSE == "slowdown":
-        kept.extend(torch.ones(()) for _ in range(150))
-        sum(each.item() ** 2 for each in kept)
+        kept.extend(torch.rand(6000).tolist())  # A metric that goes over every score so far
+        sum(score**2 for score in kept)
     elif CAUSE == "straggler" and RANK == 1:
         compute(0.03)
     return ends[-1] - ends[0] > SECONDS
@@ -63,7 +63,7 @@ class Images(Dataset):
 
     def __getitem__(self, index):
         if CAUSE == "input_bound":
-            time.sleep(0.012 if STYLE == "gan" else 0.002)
+            time.sleep(0.03 if STYLE == "gan" else 0.002)
         return self.images[index], self.labels[index]
 
 

@@ -31,12 +31,16 @@ Function = Callable[..., Any]
 
 def attach(encoded_options: str) -> Probe:
     options = msgspec.json.decode(encoded_options, type=ProbeOptions)
+    if options.settings is not None:
+        from stepwatch.monitor.injection import inject  # It imports the engine, which plain watching does without.
+
+        inject(options.settings)
     probe = QuickProbe(options)
     with suppress(OSError):
         Path(options.folder, ATTACHED).touch()
     for method in (method for each in (Probe, QuickProbe, GradientWait) for method in vars(each).values()):
         if isinstance(method, FunctionType):
-            _hide_from_compiler(method, with_callees=True)
+            hide_from_compiler(method, with_callees=True)
 
     add_hooks = Optimizer.profile_hook_step  # Wraps each optimizer class's `step`, when its first instance is made.
     replacements = [
@@ -64,11 +68,11 @@ def attach(encoded_options: str) -> Probe:
 
 def _wrap(make: Callable[[Function, Probe], Function], original: Function, probe: Probe) -> Function:
     wrapper = make(original, probe)
-    _hide_from_compiler(wrapper, with_callees=False)
+    hide_from_compiler(wrapper, with_callees=False)
     return functools.wraps(original)(wrapper)
 
 
-def _hide_from_compiler(function: Function, *, with_callees: bool) -> None:
+def hide_from_compiler(function: Function, *, with_callees: bool) -> None:
     action = eval_frame._FrameAction
     strategy = eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
