@@ -21,12 +21,14 @@ _HOMES = {
     "Trainer": "engine.trainer",
     "TrainingError": "records.fit",
     "TrainingState": "engine.hooks",
+    "TuneSummary": "experiments.tune",
     "UsageError": "records.errors",
     "Workload": "engine.workload",
     "bench": "experiments.bench",
     "compare": "experiments.compare",
     "count_flops": "measure.flops",
     "mean_loss": "engine.several",
+    "tune": "experiments.tune",
 }
 __all__ = [
     "BenchResult",
@@ -43,12 +45,14 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "TrainingState",
+    "TuneSummary",
     "UsageError",
     "Workload",
     "bench",
     "compare",
     "count_flops",
     "mean_loss",
+    "tune",
 ]
 
 if TYPE_CHECKING:
@@ -60,6 +64,7 @@ if TYPE_CHECKING:
     from stepwatch.engine.workload import Workload
     from stepwatch.experiments.bench import BenchSummary, bench
     from stepwatch.experiments.compare import CompareSummary, compare
+    from stepwatch.experiments.tune import TuneSummary, tune
     from stepwatch.measure.counting import Count
     from stepwatch.measure.flops import count_flops
     from stepwatch.measure.meter import Meter

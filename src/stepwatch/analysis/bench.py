@@ -43,7 +43,7 @@ def result_of(trials: Sequence[Trial], single_rank: Sequence[Trial] = ()) -> Ben
         _add_speed(result, repeats)
         _add_steadiness(result, [each.timing for trial in repeats for each in trial.measurements if each.timing])
         if single_rank:
-            _add_scaling(result, result_of(single_rank))
+            _add_scaling(result, result_of(single_rank), leaders[0].timing.window.replicated)
         if result.flops_per_step and result.step_time_ms:
             result.flops_per_sec = result.flops_per_step / result.step_time_ms * 1000
     return result
@@ -97,7 +97,7 @@ def _add_speed(result: BenchResult, repeats: Sequence[Trial]) -> None:
     result.compile_sec = everyone[0].compile_seconds
     if all(each.loader for each in everyone):
         loaded = [over_ranks([each.loader for each in trial.measurements if each.loader]) for trial in repeats]
-        rates = _sample_rate(loaded)
+        rates = [_divided(rate, result.ranks if windows[0].replicated else 1) for rate in _sample_rate(loaded)]
         result.loader_samples_per_sec, result.loader_samples_per_sec_low, result.loader_samples_per_sec_high = rates
 
 
@@ -130,23 +130,24 @@ def _add_steadiness(result: BenchResult, timings: Sequence[Timing]) -> None:
         )
 
 
-def _add_scaling(result: BenchResult, single: BenchResult) -> None:
+def _add_scaling(result: BenchResult, single: BenchResult, replicated: bool) -> None:
     if single.error is not None or single.batch_size != result.batch_size:
         result.notes.append(
             f"No scaling efficiency: one rank alone did not run this batch. {single.error or ''}".strip()
         )
         return
     result.gmacs, result.macts = single.gmacs, single.macts
-    result.flops_per_step = single.flops_per_step and single.flops_per_step * result.ranks
+    result.flops_per_step = single.flops_per_step and single.flops_per_step * (1 if replicated else result.ranks)
     result.single_rank_samples_per_sec = single.samples_per_sec
     result.scaling_efficiency = _divided(result.samples_per_sec, (single.samples_per_sec or 0) * result.ranks)
 
 
 def over_ranks(windows: Sequence[Window]) -> Window:
     """Every rank's own count, in the time that the slowest took."""
+    counted = windows[:1] if windows[0].replicated else windows
     return msgspec.structs.replace(
         max(windows, key=lambda window: window.seconds),
-        **{name: _total(getattr(window, name) for window in windows) for name in ("samples", "tokens", "token_slots")},
+        **{name: _total(getattr(window, name) for window in counted) for name in ("samples", "tokens", "token_slots")},
     )
 
 

@@ -70,7 +70,9 @@ def _of_summary(label: str, fields: dict[str, Any], path: Path) -> Saved:
     if fields["command"] != "bench":
         raise UsageError(f"{label} is a run of {fields['command']}. Compare runs of bench, watch, fit or a Meter.")
     summary = msgspec.convert(fields, bench.Summary)
-    settings = {name: str(value) for name, value in (asdict(Settings()) | summary.settings).items()}
+    settings = {
+        name: str(value) for name, value in (asdict(Settings()) | summary.settings).items() if name != "tuned_on"
+    }
     return Saved(label, summary.results, settings | _conditions(summary.environment))
 
 

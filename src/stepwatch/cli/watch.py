@@ -1,6 +1,7 @@
 """`stepwatch watch`: throughput and a diagnosis for a script that nobody had to edit."""
 
 import os
+import shlex
 import signal
 import sys
 import time
@@ -14,7 +15,7 @@ from rich.console import Console
 from stepwatch.analysis.progress import Progress, Snapshot
 from stepwatch.cli.parsing import call_with
 from stepwatch.monitor.launch import command_for, run_watched
-from stepwatch.monitor.options import ATTACHED, HOW_STEPS_ARE_FOUND, ProbeOptions
+from stepwatch.monitor.options import ATTACHED, HOW_STEPS_ARE_FOUND, ProbeOptions, check_injectable
 from stepwatch.monitor.relay import end_like
 from stepwatch.records.environment import host_environment
 from stepwatch.records.errors import UsageError
@@ -22,14 +23,16 @@ from stepwatch.records.files import check_writable, write_atomically
 from stepwatch.records.options import check_number
 from stepwatch.records.run import SUMMARY, Run, to_json
 from stepwatch.records.secrets import without_secrets
+from stepwatch.records.settings import Settings
 from stepwatch.records.training import TrainingSummary
 from stepwatch.views.live import live_view, status_lines
+from stepwatch.views.text import printable
 from stepwatch.views.training import print_summary
 
 USAGE = "[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ITS ARGUMENTS]"
 REFRESH_SECONDS = 0.5
 PATIENCE_SECONDS = 20.0
-_TAKE_A_VALUE = ("--out", "--json", "--trace")
+_TAKE_A_VALUE = ("--out", "--json", "--trace", "--settings")
 
 
 def run(arguments: list[str]) -> int:
@@ -40,6 +43,7 @@ def run(arguments: list[str]) -> int:
         out: Path | None = None,
         json: Path | None = None,
         trace: int | None = None,
+        settings: Path | None = None,
         follow: bool = False,
     ) -> int:
         """Run a training script as it is, and report its throughput, where its time goes, and what to fix.
@@ -55,23 +59,28 @@ def run(arguments: list[str]) -> int:
             Also write the summary to this file.
         trace
             Save a Perfetto trace of this many steps in the run's folder.
+        settings
+            Apply this TOML file, as stepwatch tune saves it, to the script.
         follow
             Run nothing, and show a run that is under way: the folder named after this flag, or the latest.
         """
         if json is not None:
             check_writable(json, "--json")
         if follow:
-            if out or trace is not None or len(theirs) > 1:
+            if out or settings or trace is not None or len(theirs) > 1:
                 raise UsageError("--follow takes only a run's folder and --json, as in: stepwatch watch --follow DIR")
             return _follow(Run.open(Path(theirs[0])) if theirs else _latest_run(), json)
         if not theirs:
             raise UsageError("Name the script to watch, as in: stepwatch watch train.py --lr 0.1")
         check_number("--trace", trace, whole=True, low=1, high=1000)
+        applied = None if settings is None else Settings.load(settings)
+        check_injectable(applied or Settings())
         command = command_for(theirs)
         return _watch(
             Run.create("watch", out, arguments=without_secrets(["watch", *arguments])),
             command,
             trace,
+            applied,
             json and json.absolute(),
         )
 
@@ -125,10 +134,11 @@ class _Display:
         signal.signal(signal.SIGTSTP, self._suspend)
 
 
-def _watch(run: Run, command: list[str], trace: int | None, json: Path | None) -> int:
+def _watch(run: Run, command: list[str], trace: int | None, settings: Settings | None, json: Path | None) -> int:
     display = _Display(run, following=False)
     try:
-        status = run_watched(command, ProbeOptions(folder=str(run.folder), trace_steps=trace), display.tick)
+        options = ProbeOptions(folder=str(run.folder), trace_steps=trace, settings=settings)
+        status = run_watched(command, options, display.tick)
     finally:
         display.close()
     try:
@@ -165,7 +175,16 @@ def _print(summary: TrainingSummary, run: Run, console: Console) -> None:
     folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder
     traces = sorted(run.folder.glob("trace-rank-*.json"))
     lines = [f"Trace: {folder / traces[0].name} (open it at ui.perfetto.dev)"] if traces else []
+    lines += _pointer_to_tune(summary, run)
     console.print("\n".join([*lines, f"Saved in {folder}"]), markup=False, emoji=False, soft_wrap=True, style="dim")
+
+
+def _pointer_to_tune(summary: TrainingSummary, run: Run) -> list[str]:
+    ours, theirs = split_at_script((run.manifest.arguments or [""])[1:])
+    can_help = any(finding.kind in ("input_bound", "host_bound", "oversubscribed") for finding in summary.findings)
+    if not can_help or run.manifest.command != "watch" or theirs[:1] in ([], ["--"]) or "--settings" in ours:
+        return []
+    return [printable(f"To have fixes tried and checked: stepwatch tune --save tuned.toml {shlex.join(theirs)}")]
 
 
 def _latest_run() -> Run:

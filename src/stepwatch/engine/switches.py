@@ -1,14 +1,23 @@
 """The settings that are global to torch: applied for a while, then put back."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from stepwatch.engine.allocator import keeping_freed_memory
+from stepwatch.engine.onednn import products_through_onednn
 from stepwatch.records.errors import UsageError
 from stepwatch.records.settings import Settings
 
+_ATTENTION = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
+}
 # The profiling executor, fusion on a GPU, and the tensor-expression fuser.
 _FUSERS = {"te": (True, True, True), "old": (False, True, False), "none": (True, False, False)}
 
@@ -32,6 +41,14 @@ def global_switches(settings: Settings) -> Iterator[None]:
         if settings.threads is not None:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(settings.threads)
+        if settings.flush_denormal and torch.set_flush_denormal(True):
+            undo.callback(torch.set_flush_denormal, False)
+        if settings.attention is not None:
+            undo.enter_context(_preferring(settings.attention))
+        if settings.allocator is not None:
+            undo.enter_context(keeping_freed_memory(huge_pages=settings.allocator == "huge-pages"))
+        if settings.onednn_linear:
+            undo.enter_context(products_through_onednn())
         if settings.fuser is not None:
             _choose_fuser(settings.fuser, undo)
         yield
@@ -47,6 +64,12 @@ def uses_tf32(device: torch.device) -> dict[str, bool]:
         "matmul": torch.backends.cuda.matmul.fp32_precision == "tf32",
         "convolution": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
     }
+
+
+def _preferring(kernel: str) -> AbstractContextManager[Any]:
+    """The others stay as fallbacks, for the shapes and masks that this one refuses."""
+    others = [] if kernel == "math" else [backend for name, backend in _ATTENTION.items() if name != kernel]
+    return sdpa_kernel([_ATTENTION[kernel], *others], set_priority=True)
 
 
 def _choose_fuser(name: str, undo: ExitStack) -> None:

@@ -23,7 +23,7 @@ from stepwatch.records.bench import parse_bytes
 from stepwatch.records.compare import LETTERS, Checkout, CompareOptions, Warmed
 from stepwatch.records.errors import UsageError
 from stepwatch.records.options import flag_name
-from stepwatch.records.settings import Settings
+from stepwatch.records.settings import LOADER_SETTINGS, Settings
 from stepwatch.records.trials import Schedule, TrialOrder
 from stepwatch.records.workloads import WorkloadName, WorkloadOptions, name_workload
 
@@ -76,7 +76,7 @@ class Lineup:
     def check(self, workers: Workers) -> None:
         options = self._options
         workers.launch(max(2, len(self.entrants)) * options.nproc)
-        kinds = {(entrant.order.settings, entrant.order.options.opt): entrant.order for entrant in self.entrants}
+        kinds = {(repr(entrant.order.settings), entrant.order.options.opt): entrant.order for entrant in self.entrants}
         checked = [check_machine(workers[0], order.settings, order.options, options.nproc) for order in kinds.values()]
         self.environment = checked[0][0]
         self.warnings = list(dict.fromkeys(warning for _, warnings in checked for warning in warnings))
@@ -157,6 +157,9 @@ class Lineup:
             self.warnings += [
                 f"{flag_name(name)} has no effect on inference." for name in sorted(given & TRAINING_ONLY)
             ]
+        if not self._options.with_loader:
+            idle = [name for name in LOADER_SETTINGS if name in given]
+            self.warnings += [f"{flag_name(name)} has no effect without --with-loader." for name in idle]
         if self._sides.variants and orders[0] in orders[1:]:
             self.warnings.append("--vs changes nothing: that is how A runs already.")
 

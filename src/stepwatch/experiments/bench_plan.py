@@ -16,7 +16,7 @@ from stepwatch.records.errors import UsageError, require
 from stepwatch.records.files import check_writable
 from stepwatch.records.messages import Failure
 from stepwatch.records.options import flag_name
-from stepwatch.records.settings import Settings
+from stepwatch.records.settings import LOADER_SETTINGS, Settings
 from stepwatch.records.workloads import WorkloadName, WorkloadOptions
 
 
@@ -133,6 +133,10 @@ def _idle_options(request: Request) -> list[str]:
     warnings = [f"{flag_name(name)} has no effect on --bench {options.bench}." for name in sorted(idle)]
     if "clip_mode" in given - idle and settings.clip_grad is None:
         warnings.append("--clip-mode has no effect without --clip-grad.")
+    if not options.with_loader:
+        warnings += [
+            f"{flag_name(name)} has no effect without --with-loader." for name in LOADER_SETTINGS if name in given
+        ]
     if options.results_format != "csv" and options.results_file is None:
         warnings.append("--results-format has no effect without --results-file.")
     return warnings

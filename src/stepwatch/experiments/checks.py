@@ -13,9 +13,17 @@ from stepwatch.records.environment import Environment, usable_cores
 from stepwatch.records.errors import UsageError
 from stepwatch.records.messages import Failure
 from stepwatch.records.settings import Settings
-from stepwatch.records.workloads import OPTIMIZER_OPTIONS, WorkloadName, WorkloadOptions
+from stepwatch.records.workloads import LIBRARIES, OPTIMIZER_OPTIONS, WorkloadName, WorkloadOptions
 
-TRAINING_ONLY = OPTIMIZER_OPTIONS | {"smoothing", "clip_grad", "clip_mode", "accumulate", "grad_checkpointing"}
+TRAINING_ONLY = OPTIMIZER_OPTIONS | {
+    "smoothing",
+    "clip_grad",
+    "clip_mode",
+    "accumulate",
+    "micro_batches",
+    "optimizer_impl",
+    "grad_checkpointing",
+}
 _JOBS = ["stepwatch.worker.checks", "stepwatch.worker.trial", "stepwatch.worker.profile", "stepwatch.worker.arm"]
 _PRELOADS = {
     "timm": ["timm", "timm.optim", "timm.utils", "stepwatch.workloads.timm_models"],
@@ -27,13 +35,13 @@ _CHECK_SECONDS = 300
 
 def modules_to_preload(names: Sequence[WorkloadName], but: frozenset[str] = frozenset()) -> list[str]:
     """Libraries that take seconds to import. The user's own modules are imported afresh in every trial."""
-    libraries = {"transformers" if name.kind == "hf" else name.kind for name in names}
-    for name in names:
-        imports = re.findall(rb"^(?:from|import) (\w+)", source_of(name) or b"", re.MULTILINE)
-        libraries |= {library.decode() for library in imports}
-    return _JOBS + [
-        module for library, modules in _PRELOADS.items() if library in libraries - but for module in modules
-    ]
+    sources = [source_of(name) or f"import {LIBRARIES.get(name.kind, 'torch')}".encode() for name in names]
+    return _JOBS + libraries_to_preload(b"\n".join(sources), but)
+
+
+def libraries_to_preload(source: bytes, but: frozenset[str] = frozenset()) -> list[str]:
+    imported = {name.decode() for name in re.findall(rb"^(?:from|import) (\w+)", source, re.MULTILINE)} - but
+    return [module for library, modules in _PRELOADS.items() if library in imported for module in modules]
 
 
 def sharing_cores(settings: Settings, ranks: int) -> Settings:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stepwatch.records.compare import CompareOptions, Turn, Warmed
 from stepwatch.records.trials import FREE_PHASES_SECONDS
 
-_TURN_SECONDS = 0.06
+_TURN_SECONDS = 0.03
 """Short turns share the machine's noise between the arms; shorter ones would mostly measure cold caches."""
 _MAX_STEPS = 20_000
 
@@ -36,7 +36,8 @@ def set_pace(warmed: Sequence[Warmed], options: CompareOptions, seconds: float, 
         wanted = max(min(0.8, max(0.3, seconds / 80)), min(set_up_seconds, seconds / 10) / arms / 2)
         steps = options.num_bench_iter or _round_steps(wanted / slowest, affordable=seconds / 8 / arms / slowest)
         # Arms that are alike run the very same steps; a much faster one runs about as long.
-        multiples = [1 if options.num_bench_iter else int(slowest / max(each, 1e-9)) for each in step_seconds]
+        multiples = [int(slowest / max(each, 1e-9)) for each in step_seconds]
+        multiples = [1 if options.num_bench_iter or multiple < 3 else multiple for multiple in multiples]
     return Pace(
         steps=[steps * max(1, min(multiple, _MAX_STEPS // steps)) for multiple in multiples],
         turns=max(1, min(steps, round(steps * slowest / _TURN_SECONDS) if slowest else 10)),

@@ -139,7 +139,7 @@ class Contest:
         for rank, worker in enumerate(workers):
             rendezvous = meeting.with_name(f"{meeting.name}-{arm}").as_uri()
             order = dataclasses.replace(entrant.order, repeat=self._played, rank=rank, rendezvous=rendezvous)
-            worker.begin("arm:serve", (order, entrant.checkout))
+            worker.begin(order.arm_job, (order, entrant.checkout))
         self.warmed[arm] = msgspec.convert(self._answers(arm)[0], Warmed)
 
     def _ask(self, arm: int, turn: Turn | None) -> list[Any]:
@@ -175,9 +175,9 @@ class Contest:
             worker.finish()
 
     def _renew_interpreters(self) -> None:
-        """Forks of one interpreter share its layout and hash seed, so spend up to a sixth of the time on new ones."""
+        """Forks of one interpreter share its layout and hash seed, so spend up to a tenth of the time on new ones."""
         started = time.monotonic()
-        life = max(_INTERPRETER_LIFE_SECONDS, 5 * max(worker.start_seconds for worker in self._workers))
+        life = max(_INTERPRETER_LIFE_SECONDS, 9 * max(worker.start_seconds for worker in self._workers))
         is_due = started - self._born > life and self._played % len(self.entrants) == 0
         if is_due and self._played:
             self._report("starting new interpreters")

@@ -29,8 +29,9 @@ def varied(base: Entrant, variant: Variant) -> Entrant:
         changes = {str(key).replace("-", "_"): value for key, value in variant.items()}
         label = _spelt(changes)
     else:
-        changes = (variant if isinstance(variant, Settings) else Settings.load(variant)).changes()
-        label = _spelt(changes) if isinstance(variant, Settings) else str(Path(variant))
+        settings = variant if isinstance(variant, Settings) else Settings.load(variant)
+        label = _spelt(settings.changes()) if isinstance(variant, Settings) else str(Path(variant))
+        changes = settings.changes() | {"tuned_on": settings.tuned_on}
     try:
         return Entrant(f"{base.label} with {label or 'no change'}", _changed(base.order, changes), base.checkout)
     except UsageError as error:
@@ -56,7 +57,8 @@ def _changed(order: TrialOrder, changes: dict[str, Any]) -> TrialOrder:
             offer = did_you_mean(key, [*_SETTINGS, *_WORKLOAD_OPTIONS, "batch_size"])
             raise UsageError(f"Unknown setting {key!r}.{offer} For an argument of the model, write {_KEYWORD}{key}=...")
     changed = dataclasses.replace(order.options, **options, model_kwargs=keywords)
-    changed.check_apply_to([order.name])
+    if changed != order.options:
+        changed.check_apply_to([order.name])
     return dataclasses.replace(
         order, settings=order.settings.replace(**settings), options=changed, batch_size=batch_size
     )

@@ -1,5 +1,6 @@
 """Handles on worker processes. Errors, death, hangs and excess memory all come back as data."""
 
+import math
 import os
 import queue
 import re
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -24,6 +25,7 @@ from stepwatch.views.numbers import size
 
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 POLL_SECONDS = 0.05
+OUT_OF_TIME = Failure("skipped", "The budget ran out first.")
 _IMPORT_SECONDS = 600
 _KEPT_OUTPUT_BYTES = 100_000
 # -P keeps the working directory off the path, where a user's random.py would replace the standard one.
@@ -36,9 +38,9 @@ OnProgress = Callable[[dict[str, Any]], None]
 class Worker:
     """One separately started interpreter, which runs one job at a time, each in a fresh process."""
 
-    def __init__(self, preload: Sequence[str], log: BinaryIO) -> None:
+    def __init__(self, preload: Sequence[str], log: BinaryIO, variables: Mapping[str, str]) -> None:
         """`log`, opened for appending, takes all that the interpreter and its jobs print."""
-        self._preload, self._log = preload, log
+        self._preload, self._log, self._variables = preload, log, variables
         self._server: subprocess.Popen[bytes] | None = None
         self._job: psutil.Process | None = None
         self._family: list[psutil.Process] = []
@@ -59,6 +61,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            env={**os.environ, **self._variables},
             start_new_session=True,
         )
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -192,9 +195,9 @@ class Worker:
 class Workers:
     """Interpreters by number. Forks of one share its memory layout, so repeats take different ones."""
 
-    def __init__(self, count: int, preload: Sequence[str]) -> None:
+    def __init__(self, count: int, preload: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
         """Numbers wrap round at `count`. An interpreter that is never asked for costs nothing."""
-        self._count, self._preload = count, preload
+        self._count, self._preload, self._variables = count, preload, variables or {}
         self._made: dict[int, Worker] = {}
         self._stack = ExitStack()
 
@@ -208,7 +211,7 @@ class Workers:
         number %= self._count
         if number not in self._made:
             log: Any = self._stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
-            self._made[number] = Worker(self._preload, log)
+            self._made[number] = Worker(self._preload, log, self._variables)
             self._stack.callback(self._made[number].close)
         return self._made[number]
 
@@ -250,8 +253,9 @@ def await_answers(
     memory_limit: int | None,
     on_progress: OnProgress,
     idle: Sequence[Worker] = (),
+    deadline: float = math.inf,
 ) -> list[Any] | Failure:
-    """The jobs of `idle` workers count towards the memory limit too."""
+    """The jobs of `idle` workers count towards the memory limit too. `deadline` is on the monotonic clock."""
     memory = MemoryWatch(memory_limit)
     answers: dict[int, Any] = {}
     failures: dict[int, Failure] = {}
@@ -268,6 +272,8 @@ def await_answers(
                 answers[rank] = outcome.body
         if not failures and memory.is_exceeded([each.process for each in (*workers, *idle) if each.process]):
             return over_limit(memory.limit)
+        if not (failures or answers) and time.monotonic() > deadline:
+            return OUT_OF_TIME
     if not failures:
         return [answers[rank] for rank in range(len(workers))]
     rank = min(failures, key=lambda rank: _is_an_echo(failures[rank]))

@@ -55,7 +55,9 @@ class Injection:
         def call(module: nn.Module, args: Any, kwargs: Any) -> Any:
             return module._call_impl(*args, **kwargs)
 
-        self._compiled = functools.cache(lambda: torch.compile(call, backend=settings.torchcompile, mode=settings.torchcompile_mode))
+        self._compiled = functools.cache(
+            lambda: torch.compile(call, backend=settings.torchcompile, mode=settings.torchcompile_mode)
+        )
 
         def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or getattr(thread, "inside", False):
@@ -93,7 +95,10 @@ class Injection:
         key = id(module)
         if key not in self._models:
             first = next(module.parameters(), None)
-            self._models[key] = (weakref.ref(module, lambda _: self._models.pop(key, None)), None if first is None else first.device.type)
+            self._models[key] = (
+                weakref.ref(module, lambda _: self._models.pop(key, None)),
+                None if first is None else first.device.type,
+            )
             if first is not None:
                 self._note_choices(module, first)
                 self._on_model(module)
@@ -109,9 +114,16 @@ class Injection:
         if first.is_floating_point() and first.dtype != torch.float32:
             self.chosen.add("precision")
             self.arithmetic = first.dtype
-        if any(each._compiled_call_impl or hasattr(each, "_orig_mod") or isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        if any(
+            each._compiled_call_impl or hasattr(each, "_orig_mod") or isinstance(each, torch.jit.ScriptModule)
+            for each in module.modules()
+        ):
             self.chosen.add("torchcompile")
-        if any(each.ndim == 4 and not each.is_contiguous() for each in module.parameters() if not nn.parameter.is_lazy(each)):
+        if any(
+            each.ndim == 4 and not each.is_contiguous()
+            for each in module.parameters()
+            if not nn.parameter.is_lazy(each)
+        ):
             self.chosen.add("channels_last")
 
     def _wrap_loaders(self) -> None:
@@ -128,8 +140,14 @@ class Injection:
         if self._dataset_kind is None and torch.is_grad_enabled():
             self._dataset_kind, self.loader = type(loader.dataset), loader
             self.chosen |= {"loader_workers"} if loader.num_workers else set()
-            self.chosen |= {"prefetch_factor"} if loader.prefetch_factor not in (None, 2) or loader.persistent_workers else set()
-        if type(loader.dataset) is not self._dataset_kind or loader.persistent_workers or torch.utils.data.get_worker_info():
+            self.chosen |= (
+                {"prefetch_factor"} if loader.prefetch_factor not in (None, 2) or loader.persistent_workers else set()
+            )
+        if (
+            type(loader.dataset) is not self._dataset_kind
+            or loader.persistent_workers
+            or torch.utils.data.get_worker_info()
+        ):
             return loader
         settings = self._settings
         if loader.num_workers or not takes_any_workers(loader):
@@ -167,4 +185,8 @@ def inject(settings: Settings) -> None:
 def _as_expected(tensor: Tensor) -> Tensor:
     """The script's own code gets the type and layout that it was written for."""
     tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-    return tensor.contiguous() if tensor.ndim in (4, 5) and tensor.layout == torch.strided and not tensor.is_nested else tensor
+    return (
+        tensor.contiguous()
+        if tensor.ndim in (4, 5) and tensor.layout == torch.strided and not tensor.is_nested
+        else tensor
+    )

@@ -28,4 +28,6 @@ def check_injectable(settings: Settings) -> None:
     """Refuse what only a step of our own could do."""
     for name, value in settings.changes().items():
         if name not in _INJECTABLE or (name == "precision" and value != "amp_bfloat16"):
-            raise UsageError(f"{name} = {str(value).lower()} cannot be applied to a script from outside. Set it in the script.")
+            raise UsageError(
+                f"{name} = {str(value).lower()} cannot be applied to a script from outside. Set it in the script."
+            )

@@ -9,8 +9,10 @@ import msgspec
 from stepwatch.records.bench import BenchResult, parse_bytes
 from stepwatch.records.environment import Environment
 from stepwatch.records.errors import UsageError, choose
+from stepwatch.records.fingerprint import Fingerprint
 from stepwatch.records.options import check_number, flag_name, option
 from stepwatch.records.run import FORMAT_VERSION
+from stepwatch.records.survey import Survey
 from stepwatch.records.trials import Trial
 
 ROUNDS = "rounds.jsonl"
@@ -80,6 +82,10 @@ class Warmed(msgspec.Struct, kw_only=True):
     """Of an accelerator's memory, what it needed."""
     sources: dict[str, str | None]
     """The digest of each module that it took from its checkout; None for one that git does not hold."""
+    peak_memory_bytes: int | None = None
+    compile_seconds: float | None = None
+    fingerprint: Fingerprint | None = None
+    survey: Survey | None = None
 
 
 class Turn(msgspec.Struct, kw_only=True):

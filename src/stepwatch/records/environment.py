@@ -28,6 +28,12 @@ class Environment(msgspec.Struct, kw_only=True, frozen=True):
     device_memory_bytes: int | None = None
     libraries: dict[str, str] = {}
 
+    @property
+    def hardware(self) -> str:
+        if self.device not in (None, "cpu"):
+            return self.device_name or str(self.device)
+        return f"{self.cpu or 'a CPU'} with {self.cpu_cores} core{'s' * (self.cpu_cores != 1)}"
+
 
 def host_environment() -> Environment:
     return Environment(

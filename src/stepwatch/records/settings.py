@@ -13,6 +13,7 @@ from stepwatch.records.run import check_version
 
 FORMAT_VERSION = 1
 PRECISIONS = ("float32", "amp_float16", "amp_bfloat16", "float16", "bfloat16")
+LOADER_SETTINGS = ("loader_workers", "prefetch_factor", "pin_memory")
 _COMPILERS = ("torchcompile", "torchscript", "aot_autograd")
 _CHOICES = {
     "precision": (*PRECISIONS, "amp", "tf32"),
@@ -21,6 +22,9 @@ _CHOICES = {
     "clip_mode": ("norm", "value", "agc"),
     "nonfinite": ("stop", "skip", "strict", "debug"),
     "parallel": ("ddp", "fsdp2"),
+    "optimizer_impl": ("fused", "foreach", "for-loop"),
+    "attention": ("flash", "efficient", "cudnn", "math"),
+    "allocator": ("keep", "huge-pages"),
 }
 
 
@@ -52,6 +56,17 @@ class Settings:
     )
     threads: int | None = option(None, "torch's CPU threads. By default, torch's choice.")
     cudnn_benchmark: bool | None = _switch(None, "Let cuDNN time its algorithms.", "cudnn-benchmark")
+    micro_batches: int = option(1, "Split each batch into this many passes, to save memory.")
+    optimizer_impl: str | None = option(None, "fused, foreach or for-loop. By default, the optimizer's own choice.")
+    attention: str | None = option(None, "The attention kernel to prefer: flash, efficient, cudnn or math.")
+    allocator: str | None = option(None, "keep: glibc holds on to freed memory. huge-pages: in 2 MiB pages too.")
+    flush_denormal: bool = _switch(False, "Treat tiny floats as 0 on the CPU.", "flush-denormal")
+    onednn_linear: bool = _switch(False, "Run float32 matrix products through oneDNN.", "onednn-linear")
+    loader_workers: int | None = option(None, "num_workers of the training DataLoader.")
+    prefetch_factor: int | None = option(None, "Batches that each loader worker reads ahead.")
+    pin_memory: bool | None = _switch(None, "Have the training DataLoader pin its batches.", "pin-memory")
+    tuned_on: str | None = dataclasses.field(default=None, compare=False)
+    """The hardware that `tune` chose these for. Using them on any other gives a warning."""
 
     def __post_init__(self) -> None:
         for name, value in self._spelt_out().items():
@@ -63,6 +78,11 @@ class Settings:
         check_number("clip_grad", self.clip_grad, above=True)
         check_number("accumulate", self.accumulate or 0, whole=True, low=1, high=100_000)
         check_number("threads", self.threads, whole=True, low=1, high=4096)
+        check_number("micro_batches", self.micro_batches or 0, whole=True, low=1, high=100_000)
+        check_number("loader_workers", self.loader_workers, whole=True, high=1024)
+        check_number("prefetch_factor", self.prefetch_factor, whole=True, low=1, high=10_000)
+        if not isinstance(self.tuned_on, str | None):
+            raise UsageError(f"tuned_on must be text, not {self.tuned_on!r}. Delete that line.")
         compilers = [name for name in _COMPILERS if getattr(self, name)]
         if len(compilers) > 1:
             raise UsageError(f"{' and '.join(compilers)} exclude each other. Choose one.")
@@ -78,7 +98,7 @@ class Settings:
         values: dict[str, Any] = {
             name: choose(name, getattr(self, name), known)
             for name, known in _CHOICES.items()
-            if getattr(self, name) is not None or name not in ("torchcompile_mode", "fuser")
+            if getattr(self, name) is not None or getattr(Settings, name) is not None
         }
         if values["precision"] == "amp":
             values["precision"] = "amp_float16"
@@ -110,7 +130,12 @@ class Settings:
     def changes(self) -> dict[str, Any]:
         """The fields that differ from the defaults."""
         values = {field.name: (getattr(self, field.name), field.default) for field in dataclasses.fields(self)}
-        return {name: value for name, (value, default) in values.items() if value != default}
+        return {name: value for name, (value, default) in values.items() if value != default and name != "tuned_on"}
+
+    def hardware_warning(self, hardware: str) -> str | None:
+        if self.tuned_on in (None, hardware):
+            return None
+        return f"These settings were tuned on {self.tuned_on}, and this is {hardware}. Run stepwatch tune again here."
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

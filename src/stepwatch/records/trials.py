@@ -27,6 +27,26 @@ class Schedule:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Check:
+    """A few seeded steps before any are timed, to take their fingerprint."""
+
+    steps: int = 5
+    calm: bool = False
+    """Without dropout."""
+    nudge: float = 0.0
+    """Change each weight by about this share first, to see how far rounding alone can move the results."""
+    survey: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    words: tuple[str, ...]
+    """A script's name, or `-m` and a module; then its arguments."""
+    scratch: str
+    """Where what it saves goes instead."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialOrder:
     name: WorkloadName
     options: WorkloadOptions
@@ -45,6 +65,13 @@ class TrialOrder:
     rank: int = 0
     ranks: int = 1
     rendezvous: str | None = None
+    check: Check | None = None
+    script: Script | None = None
+
+    @property
+    def arm_job(self) -> str:
+        """The job that takes turns for this order."""
+        return "script:serve" if self.script else "arm:serve"
 
 
 class Window(msgspec.Struct, kw_only=True):
@@ -56,6 +83,8 @@ class Window(msgspec.Struct, kw_only=True):
     tokens: int | None = None
     token_slots: int | None = None
     phase_seconds: dict[str, float] = {}
+    replicated: bool = False
+    """Every rank had the same batches, so they count once."""
 
 
 class Timing(msgspec.Struct, kw_only=True):

@@ -167,7 +167,7 @@ def _conditions(summary: Summary, done: Sequence[BenchResult]) -> list[str]:
     parts.append(summary.settings["precision"])
     if summary.settings["precision"] == "float32" and (tf32 := [k for k, on in (timed[0].tf32 or {}).items() if on]):
         parts.append(f"TF32 for {' and '.join(tf32)}")
-    shown_above = {"device", "threads", "precision", "tf32", *(["cudnn_benchmark"] if on_host else [])}
+    shown_above = {"device", "threads", "precision", "tf32", "tuned_on", *(["cudnn_benchmark"] if on_host else [])}
     for name, value in summary.settings.items():
         if value != defaults.get(name) and name not in shown_above:
             parts.append(name if value is True else f"{name}={value}")

@@ -9,14 +9,16 @@ import msgspec
 from stepwatch import workloads
 from stepwatch.engine.ranks import current_ranks
 from stepwatch.engine.switches import global_switches
+from stepwatch.measure.calm import calm_torch
 from stepwatch.measure.contention import CoreWait
 from stepwatch.measure.device import find_device
 from stepwatch.records.compare import Checkout, Turn, Warmed
 from stepwatch.records.errors import UsageError
 from stepwatch.records.trials import Measurement, TrialOrder, Window
 from stepwatch.worker.channel import Channel
+from stepwatch.worker.checking import fingerprint_of, survey_of
 from stepwatch.worker.feeding import LoaderFeed
-from stepwatch.worker.rig import Rig
+from stepwatch.worker.rig import Rig, dynamo_seconds
 from stepwatch.worker.sources import enter, sources_in_use
 from stepwatch.worker.timing import Feed, joined, timing_of, typical_seconds
 
@@ -24,6 +26,8 @@ from stepwatch.worker.timing import Feed, joined, timing_of, typical_seconds
 def serve(request: tuple[TrialOrder, Checkout], channel: Channel) -> Measurement:
     order, checkout = request
     order = dataclasses.replace(order, name=enter(checkout, order.name))
+    if order.check is not None and order.check.calm:
+        calm_torch()
     with global_switches(order.settings):
         rig = Rig(with_batch_size(order), channel)
         return take_turns(rig, checkout, channel)
@@ -40,6 +44,7 @@ def with_batch_size(order: TrialOrder) -> TrialOrder:
 
 def take_turns(rig: Rig, checkout: Checkout, channel: Channel) -> Measurement:
     order, timer = rig.order, rig.timer
+    fingerprint = None if order.check is None else fingerprint_of(rig, order.check)
     warm = timer.warm_up(cycle(rig.feeds), rig.period, order.schedule)
     rig.end_warm_up()
     source = _Loaded(rig) if order.with_loader and not rig.built.generated else _InMemory(rig)
@@ -51,6 +56,10 @@ def take_turns(rig: Rig, checkout: Checkout, channel: Channel) -> Measurement:
         device=str(rig.device.torch),
         device_share=peak / total if rig.device.asynchronous and peak and total else None,
         sources=sources_in_use(checkout),
+        peak_memory_bytes=peak,
+        compile_seconds=dynamo_seconds() or None,
+        fingerprint=fingerprint,
+        survey=survey_of(rig) if order.check is not None and order.check.survey else None,
     )
     windows: list[Window] = []
     skipped, core_wait = 0, CoreWait()
@@ -65,7 +74,7 @@ def take_turns(rig: Rig, checkout: Checkout, channel: Channel) -> Measurement:
         skipped += getattr(rig.step, "skipped", 0)
         if len(windows[-1].step_seconds) < turn.steps:
             raise _ran_out()
-        channel.send("answer")
+        channel.send("answer", windows[-1])
     result = rig.measurement(timing_of(warm, joined(windows), rig.period, order.schedule, skipped, core_wait.share()))
     current_ranks().gather(None)  # Leave together, or the others would lose their connection to this one.
     return result

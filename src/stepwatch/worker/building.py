@@ -1,23 +1,19 @@
 """What every kind of trial does first and last: build the workload, and describe it."""
 
-import random
-
-import numpy
 import torch
 
 from stepwatch import workloads
 from stepwatch.engine.switches import uses_tf32
 from stepwatch.measure.device import Device
 from stepwatch.measure.environment import describe_environment
+from stepwatch.measure.fingerprint import seed_everything
 from stepwatch.records.flops import FlopCount
 from stepwatch.records.trials import Measurement, TrialOrder
 from stepwatch.workloads.order import Built, Order
 
 
 def build(order: TrialOrder) -> Built:
-    # Repeats draw other batches, so that their interval covers that too.
-    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
-        seed(order.repeat)
+    seed_everything(order.repeat)  # Repeats draw other batches, so that their interval covers that too.
     request = Order(order.name, order.options, order.batch_size, scriptable=order.settings.torchscript)
     return workloads.build(request, strict=order.strict)
 

@@ -36,7 +36,9 @@ def check_machine(request: tuple[Settings, WorkloadOptions, int], channel: Chann
             f"ten times slower than float32.{' Try --precision amp_bfloat16.' if better else ''}"
         )
     with global_switches(settings):
-        return {"environment": describe_environment(device), "warnings": warnings}
+        environment = describe_environment(device)
+    warnings += filter(None, [settings.hardware_warning(environment.hardware)])
+    return {"environment": environment, "warnings": warnings}
 
 
 def expand_names(request: tuple[list[WorkloadName], WorkloadOptions, bool], channel: Channel) -> list[Any]:

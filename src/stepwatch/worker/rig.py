@@ -10,6 +10,7 @@ import torch
 from torch._dynamo.utils import calculate_time_spent
 
 from stepwatch.engine.inference import InferenceStep
+from stepwatch.engine.loader_settings import with_loader_settings
 from stepwatch.engine.placement import device_for
 from stepwatch.engine.ranks import current_ranks, join_ranks
 from stepwatch.engine.step import Step
@@ -34,6 +35,8 @@ class Rig:
         self._host_baseline, started = Device().memory(), time.perf_counter()
         self.built = build(order)
         self._build_seconds = time.perf_counter() - started
+        if order.with_loader and not self.built.generated:
+            self.built.workload.batches = with_loader_settings(self.built.workload.batches, order.settings)
 
         self.device = own_device or device_for(self.built.workload.model, order.settings)
         self.device.make_current()
@@ -51,16 +54,17 @@ class Rig:
         self._compiled_by = 0.0
 
     def end_warm_up(self) -> None:
-        self._compiled_by = _dynamo_seconds()
+        self._compiled_by = dynamo_seconds()
 
     def measurement(self, timing: Timing) -> Measurement:
         result = describe(self.built, self.device, self.held.counts[0].samples)
+        timing.window.replicated = self.built.workload.sharding == "same"
         result.timing, result.build_seconds = timing, self._build_seconds
         result.compile_seconds = self._compile_seconds(timing)
         result.peak_memory_bytes = self.device.peak_memory()
         result.baseline_memory_bytes = None if self.device.asynchronous else self._host_baseline
         result.optimizer = type(self.step.optimizer).__name__ if self.trains else None
-        if _dynamo_seconds() > self._compiled_by:
+        if dynamo_seconds() > self._compiled_by:
             result.notes.append("torch.compile was still compiling during the timed steps, which are too slow for it.")
         if self.held.shapes_differ:
             result.notes.append(f"Batches differ in shape; the figures are for the first {len(self.held.batches)}.")
@@ -77,13 +81,13 @@ class Rig:
 
     def _compile_seconds(self, timing: Timing) -> float | None:
         if not (self.order.settings.torchscript or self.order.settings.aot_autograd):
-            return _dynamo_seconds() or None
+            return dynamo_seconds() or None
         # These keep no account of their own, and go on optimising through the first steps.
         excess = timing.warmup_seconds - timing.warmup_steps * fmean(timing.window.step_seconds)
         return self._set_up_seconds + max(0.0, excess)
 
 
-def _dynamo_seconds() -> float:
+def dynamo_seconds() -> float:
     return calculate_time_spent().get("total_wall_time", 0.0)
 
 

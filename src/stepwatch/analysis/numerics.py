@@ -1,0 +1,116 @@
+"""How far one fingerprint is from another, and how far it may be."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy
+
+from stepwatch.records.fingerprint import Fingerprint, Sample
+
+Errors = dict[str, float]
+"""Relative, by what is compared. Infinite where the two cannot be compared, or one alone is not finite."""
+
+TOLERANCES: dict[str, tuple[float, float]] = {
+    "loss": (2e-5, 0.01),
+    "loss_trajectory": (1e-3, 0.05),
+    "gradients": (1e-3, 0.4),
+    "worst_gradient": (0.01, 0.9),
+    "first_update": (0.01, 0.4),
+    "whole_update": (0.05, 0.5),
+    "buffers": (1e-3, 0.05),
+    "outputs": (1e-4, 0.05),
+}
+"""At `close`, and at `mixed`."""
+_SENSITIVITY_FACTOR = 5
+
+
+def errors_of(reference: Fingerprint, other: Fingerprint) -> Errors:
+    errors = {}
+    if reference.losses:
+        errors["loss"] = _loss_error(reference.losses, other.losses, first=1)
+        errors["loss_trajectory"] = _loss_error(reference.losses, other.losses, first=len(reference.losses))
+    if reference.gradients:
+        errors["gradients"] = _distance(reference.gradients, other.gradients)
+        errors["worst_gradient"] = _worst(reference.gradients, other.gradients)
+        # Adam moves a weight by a whole step even where its gradient is rounding noise, so weigh by the gradient.
+        for name in ("first_update", "whole_update"):
+            errors[name] = _distance(getattr(reference, name), getattr(other, name), reference.gradients)
+    if reference.buffers:
+        errors["buffers"] = _distance(reference.buffers, other.buffers)
+    if reference.outputs:
+        errors["outputs"] = _distance(reference.outputs, other.outputs)
+    return errors
+
+
+def tolerances_at(level: str, sensitivity: Mapping[str, float] | None = None) -> Errors:
+    """`sensitivity` is the baseline's own errors after a nudge of a few roundings. It widens `close`, up to `mixed`."""
+    if level == "mixed":
+        return {name: mixed for name, (_, mixed) in TOLERANCES.items()}
+    moved = sensitivity or {}
+    return {
+        name: min(mixed, max(close, _SENSITIVITY_FACTOR * moved.get(name, 0)))
+        for name, (close, mixed) in TOLERANCES.items()
+    }
+
+
+def worst_excess(errors: Errors, tolerances: Errors) -> str | None:
+    """The name of the error that is furthest past its tolerance, if any is."""
+    name = max(errors, key=lambda name: errors[name] / tolerances[name], default=None)
+    return name if name is not None and errors[name] > tolerances[name] else None
+
+
+def _loss_error(reference: Sequence[float | None], other: Sequence[float | None], first: int) -> float:
+    """Against the largest loss of all steps: one that passes through 0 must not blow the ratio up."""
+    if len(reference) != len(other) or None in (*reference, *other):
+        return math.inf
+    ours, theirs = numpy.array(reference), numpy.array(other)
+    return _ratio(abs(ours - theirs)[:first].max(), abs(ours).max())
+
+
+def _pairs(reference: Sequence[Sample], other: Sequence[Sample]) -> list[tuple[Any, Any]] | None:
+    """Less the elements that are not finite alike, as an attention mask's are. None if the two do not match up."""
+    if [(each.size, len(each.values)) for each in reference] != [(each.size, len(each.values)) for each in other]:
+        return None
+    pairs = []
+    for ours, theirs in zip(map(_values, reference), map(_values, other), strict=True):
+        finite = numpy.isfinite(ours)
+        if not numpy.isfinite(theirs[finite]).all() or not numpy.array_equal(
+            ours[~finite], theirs[~finite], equal_nan=True
+        ):
+            return None
+        pairs.append((numpy.where(finite, ours, 0), numpy.where(finite, theirs, 0)))
+    return pairs
+
+
+def _distance(reference: Sequence[Sample], other: Sequence[Sample], weights: Sequence[Sample] | None = None) -> float:
+    """The norm of the difference over the norm of the reference, with all tensors taken as one vector."""
+    if (pairs := _pairs(reference, other)) is None:
+        return math.inf
+    apart = whole = 0.0
+    for number, (ours, theirs) in enumerate(pairs):
+        weight = reference[number].size / max(1, len(ours))
+        weight = weight * (1 if weights is None else numpy.nan_to_num(abs(_values(weights[number])), posinf=0))
+        apart, whole = apart + (weight * (ours - theirs) ** 2).sum(), whole + (weight * ours**2).sum()
+    return math.sqrt(_ratio(apart, whole))
+
+
+def _worst(reference: Sequence[Sample], other: Sequence[Sample]) -> float:
+    """Of any one tensor, so that a small wrong layer cannot hide. Some true gradients are 0, hence the floor."""
+    if (pairs := _pairs(reference, other)) is None:
+        return math.inf
+    sizes = [(_rms(ours), _rms(ours - theirs)) for ours, theirs in pairs if len(ours)]
+    floor = 0.1 * float(numpy.median([size for size, _ in sizes if size] or [0]))
+    return max((_ratio(apart, max(size, floor)) for size, apart in sizes), default=0.0)
+
+
+def _values(sample: Sample) -> Any:
+    return numpy.frombuffer(sample.values, numpy.float32).astype(numpy.float64)
+
+
+def _rms(values: Any) -> float:
+    return math.sqrt((values**2).mean())
+
+
+def _ratio(part: float, whole: float) -> float:
+    return float(part / whole) if whole else math.inf if part else 0.0

@@ -1,0 +1,55 @@
+"""Stopping glibc from handing freed memory back, only to fault every page of it in again on the next step."""
+
+import ctypes
+import mmap
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h
+_KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+# glibc stops adapting its thresholds once any is set. These are the highest that it would have chosen.
+_AFTERWARDS = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
+_MOST_HUGE_BYTES = 16 << 30
+
+
+def has_glibc() -> bool:
+    return platform.system() == "Linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version")
+
+
+def has_huge_pages_on_request() -> bool:
+    with suppress(OSError):
+        return "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    return False
+
+
+@contextmanager
+def keeping_freed_memory(*, huge_pages: bool) -> Iterator[None]:
+    if not has_glibc():
+        warnings.warn("The allocator setting needs glibc, and has no effect on this system.", stacklevel=2)
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for parameter, value in _KEEPING.items():
+        libc.mallopt(parameter, value)
+    if huge_pages:
+        _reserve_huge_pages(libc)
+    try:
+        yield
+    finally:
+        for parameter, value in _AFTERWARDS.items():
+            libc.mallopt(parameter, value)
+        libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def _reserve_huge_pages(libc: ctypes.CDLL) -> None:
+    """Advice holds for a range of addresses, so the heap is grown beforehand. Untouched pages take no memory."""
+    size = min(_MOST_HUGE_BYTES, psutil.virtual_memory().total // 4)
+    libc.malloc.restype = ctypes.c_void_p
+    if block := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))

@@ -1,0 +1,1 @@
+"""The parts of `tune`: its options, how they are tried and checked, and the search over them."""

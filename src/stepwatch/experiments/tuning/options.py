@@ -1,0 +1,230 @@
+"""What `tune` can try. A new option is one entry in OPTIONS, and a field of Settings that applies it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stepwatch.records.settings import Settings
+from stepwatch.records.survey import Survey
+from stepwatch.records.tune import CHANGED
+
+Changes = Mapping[str, Any]
+
+_MOST_WORKERS = 32
+
+
+@dataclass(frozen=True)
+class Situation:
+    survey: Survey
+    settings: Settings
+    """Of the candidate that the option would be added to."""
+    trains: bool
+    is_script: bool
+    batch_size: int | None
+    """None where it is not ours to set."""
+    waits_for_data: bool
+
+    def has(self, *facts: str) -> bool:
+        kind = (self.survey.environment.device or "cpu").partition(":")[0]
+        return {*self.survey.available, *self.survey.operators, kind}.issuperset(facts)
+
+    @property
+    def in_float32(self) -> bool:
+        return self.settings.precision == "float32"
+
+    @property
+    def workers(self) -> int:
+        own = self.survey.loader.workers if self.survey.loader else 0
+        return own if self.settings.loader_workers is None else self.settings.loader_workers
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    level: str
+    """Where it is expected to land. The check decides where it does."""
+    values: Callable[[Situation], Sequence[Changes]]
+    """None where it does not apply. They are tried in turn until one brings no gain."""
+    code: str
+    """The same in plain PyTorch; a format string over the settings."""
+    stage: Literal["likely", "unlikely", "costly", "memory"] = "likely"
+    tries_all: bool = False
+    on_loader: bool = False
+
+
+def _each(setting: str, values: Sequence[Any], applies: object = True) -> list[Changes]:
+    return [{setting: value} for value in values] if applies else []
+
+
+def _workers(now: Situation) -> list[Changes]:
+    loader = now.survey.loader
+    if loader is None or not loader.takes_any_workers or not now.waits_for_data:
+        return []
+    # More workers than cores help where they wait for storage.
+    most = min(_MOST_WORKERS, max(16, now.survey.environment.cpu_cores or 1))
+    return _each("loader_workers", [count for count in (2, 4, 8, 16, 32) if now.workers < count <= most])
+
+
+def _precisions(now: Situation) -> list[Changes]:
+    kind = "bfloat16" if now.has("bfloat16") else "float16" if not (now.has("cpu") or now.is_script) else None
+    return _each("precision", [f"amp_{kind}"] if now.trains else [f"amp_{kind}", kind], kind)
+
+
+def _threads(now: Situation) -> list[Changes]:
+    own, cores = now.survey.environment.threads or 1, now.survey.environment.cpu_cores or 1
+    return _each(
+        "threads", [count for count in dict.fromkeys((own // 2, cores, 1)) if count not in (0, own)], now.has("cpu")
+    )
+
+
+def _compilers(now: Situation) -> list[Changes]:
+    modes = [None, "reduce-overhead", "max-autotune"] if now.has("cuda") else [None, "max-autotune"]
+    plain = [{"torchcompile": "inductor"} | ({"torchcompile_mode": mode} if mode else {}) for mode in modes]
+    return [*plain] if now.has("compiler") and not (now.settings.torchscript or now.settings.aot_autograd) else []
+
+
+def _splits(now: Situation, *, under_batch_norm: bool) -> list[Changes]:
+    applies = now.trains and not now.is_script and now.has("batch_norm") == under_batch_norm
+    return _each(
+        "micro_batches", [count for count in (2, 4, 8, 16, 32, 64) if count <= (now.batch_size or 64)], applies
+    )
+
+
+_SPLIT = "for part in zip(*(x.tensor_split({micro_batches}) for x in batch)): (loss(part) * share_of(part)).backward()"
+
+OPTIONS = [
+    Option(
+        "loader workers",
+        "exact",
+        _workers,
+        "loader = DataLoader(..., num_workers={loader_workers})",
+        on_loader=True,
+    ),
+    Option(
+        "allocator",
+        "exact",
+        lambda now: _each("allocator", ["keep", "huge-pages"][: 1 + now.has("huge-pages")], now.has("glibc", "cpu")),
+        "# Start with GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1099511627776{hugetlb}",
+        tries_all=True,
+    ),
+    Option(
+        "pinned memory",
+        "exact",
+        lambda now: _each(
+            "pin_memory",
+            [True],
+            (now.has("cuda") or now.has("xpu")) and now.survey.loader and not now.survey.loader.pins,
+        ),
+        "loader = DataLoader(..., pin_memory=True)",
+        on_loader=True,
+    ),
+    Option(
+        "cuDNN autotuning",
+        "close",
+        # It would time its algorithms again for every new shape.
+        lambda now: _each(
+            "cudnn_benchmark", [True], now.has("cuda", "convolution") and now.survey.distinct_shapes == 1
+        ),
+        "torch.backends.cudnn.benchmark = True",
+    ),
+    Option(
+        "layout",
+        "close",
+        lambda now: _each("channels_last", [True], now.has("convolution")),
+        "model = model.to(memory_format=torch.channels_last)  # And the images likewise",
+    ),
+    Option(
+        "fused optimizer",
+        "close",
+        lambda now: _each("optimizer_impl", ["fused"], "fused" in now.survey.implementations),
+        "optimizer = ...(..., fused=True)",
+    ),
+    Option(
+        "oneDNN products",
+        "close",
+        lambda now: _each("onednn_linear", [True], now.has("cpu", "onednn", "products") and now.in_float32),
+        "# For y = F.linear(x, w, b), and its gradients: torch.ops.mkldnn._linear_pointwise(x, w, b, 'none', [], '')",
+    ),
+    Option(
+        "precision",
+        "mixed",
+        _precisions,
+        "{precision_line}",
+        tries_all=True,
+    ),
+    Option(
+        "TF32",
+        "mixed",
+        lambda now: _each("tf32", [True], now.has("tf32") and now.in_float32),
+        "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True",
+    ),
+    Option(
+        "foreach optimizer",
+        "exact",
+        lambda now: _each(
+            "optimizer_impl",
+            ["foreach"],
+            "foreach" in now.survey.implementations and now.settings.optimizer_impl is None and not now.has("cuda"),
+        ),
+        "optimizer = ...(..., foreach=True)",
+        "unlikely",
+    ),
+    Option("threads", "close", _threads, "torch.set_num_threads({threads})", "unlikely", tries_all=True),
+    Option(
+        "attention",
+        "close",
+        lambda now: _each(
+            "attention", ["cudnn", "efficient", "flash"] if now.has("cuda") else ["math"], now.has("attention")
+        ),
+        "with torch.nn.attention.sdpa_kernel(SDPBackend.{attention_backend}): ...  # Around the forward pass",
+        "unlikely",
+        tries_all=True,
+    ),
+    Option(
+        "denormals",
+        "close",
+        lambda now: _each("flush_denormal", [True], now.has("cpu")),
+        "torch.set_flush_denormal(True)  # Before any other work",
+        "unlikely",
+    ),
+    Option(
+        "prefetch",
+        "exact",
+        lambda now: _each("prefetch_factor", [4], now.waits_for_data and now.workers),
+        "loader = DataLoader(..., prefetch_factor={prefetch_factor})",
+        "unlikely",
+        on_loader=True,
+    ),
+    Option("compile", "close", _compilers, "model = torch.compile(model, mode={torchcompile_mode!r})", "costly"),
+    Option("micro-batches", "close", lambda now: _splits(now, under_batch_norm=False), _SPLIT, "memory"),
+    Option(
+        "recomputation",
+        "exact",
+        lambda now: _each("grad_checkpointing", [True], now.trains and not now.is_script),
+        "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)  # For each block",
+        "memory",
+    ),
+    Option("micro-batches under BatchNorm", CHANGED, lambda now: _splits(now, under_batch_norm=True), _SPLIT, "memory"),
+    Option(
+        "batch size",
+        CHANGED,
+        lambda now: _each("batch_size", [(now.batch_size or 0) * factor for factor in (2, 4, 8, 16)], now.batch_size),
+        "loader = DataLoader(..., batch_size={batch_size})",
+    ),
+]
+
+
+def code_of(option: Option, changes: Changes) -> str:
+    precision, attention = str(changes.get("precision")), str(changes.get("attention"))
+    autocast = (
+        f"with torch.autocast(device_type, torch.{precision.removeprefix('amp_')}): ...  # Around forward and loss"
+    )
+    derived = {
+        "torchcompile_mode": None,
+        "hugetlb": ":glibc.malloc.hugetlb=1" * (changes.get("allocator") == "huge-pages"),
+        "attention_backend": attention.upper() + "_ATTENTION" * (attention != "math"),
+        "precision_line": autocast + ", with a GradScaler" * (precision == "amp_float16")
+        if precision.startswith("amp_")
+        else f"model = model.to(torch.{precision})  # And the inputs likewise",
+    }
+    return option.code.format_map(derived | dict(changes))

@@ -1,0 +1,61 @@
+"""Changing steps for a check: without dropout, where one seed draws different masks, or with nudged weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_DROPOUT_P = 4  # Its place among the arguments of scaled_dot_product_attention
+
+
+def calm_torch() -> None:
+    """For the rest of this process. Other random numbers stay, but no longer depend on layout, type or compiler."""
+    for name in _DROPOUTS:
+        setattr(F, name, lambda input, *args, **kwargs: input)
+    attend = F.scaled_dot_product_attention
+
+    def without_dropout(*args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > _DROPOUT_P:
+            return attend(*args[:_DROPOUT_P], 0.0, *args[_DROPOUT_P + 1 :], **kwargs)  # type: ignore[call-overload]
+        return attend(*args, **{**kwargs, "dropout_p": 0.0})
+
+    F.scaled_dot_product_attention = without_dropout
+    torch.randn_like, torch.rand_like = _in_plain_order(torch.randn), _in_plain_order(torch.rand)
+    torch._inductor.config.fallback_random = True
+
+
+def calm_model(model: nn.Module) -> None:
+    """Layers that drop without going through the functions above."""
+    for module in model.modules():
+        name = (
+            "p"
+            if type(module).__name__ == "StochasticDepth"
+            else "dropout"
+            if isinstance(module, nn.RNNBase)
+            else "drop_prob"
+        )
+        if isinstance(vars(module).get(name), float):
+            setattr(module, name, 0.0)
+
+
+def nudge(model: nn.Module, share: float) -> None:
+    """Move every weight by up to this share of itself, leaving the global random state alone."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+            noise = torch.rand(parameter.shape, generator=generator, device="cpu") * 2 - 1
+            parameter.data.mul_((1 + share * noise).to(parameter.device))
+
+
+def _in_plain_order(draw: Callable[..., Tensor]) -> Any:
+    def like(
+        input: Tensor, *, dtype: Any = None, device: Any = None, memory_format: Any = None, **kwargs: Any
+    ) -> Tensor:
+        wide = torch.promote_types(dtype or input.dtype, torch.float32)
+        return draw(input.shape, dtype=wide, device=device or input.device, **kwargs).to(dtype or input.dtype)
+
+    return like

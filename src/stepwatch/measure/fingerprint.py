@@ -1,0 +1,130 @@
+"""Taking the fingerprint of a few steps."""
+
+import hashlib
+import math
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from stepwatch.measure.nests import tensors_in
+from stepwatch.records.fingerprint import Fingerprint, Sample
+
+_SAMPLED_ELEMENTS = 2048
+
+
+@dataclass
+class _Trained:
+    parameters: list[Tensor]
+    start: list[Tensor]
+    gradients: list[Tensor] | None = None
+    after_first: list[Tensor] | None = None
+
+
+class Fingerprinter:
+    def __init__(self) -> None:
+        self._by_optimizer: dict[int, _Trained] = {}
+        self._digest, self._batches = hashlib.sha256(), hashlib.sha256()
+        self._losses: list[float] = []
+        self._outputs: list[Sample] = []
+
+    def add_batch(self, batch: Any) -> None:
+        for tensor in tensors_in(batch):
+            self._batches.update(_bits(tensor))
+
+    def add_loss(self, loss: float) -> None:
+        self._losses.append(loss)
+
+    def add_output(self, output: Any) -> None:
+        for tensor in tensors_in(output):
+            self._digest.update(_bits(tensor))
+            self._outputs += [_sample(_sampled(tensor), tensor)] if _is_real(tensor) else []
+
+    def note_weights(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._by_optimizer:
+            groups = optimizer.param_groups
+            parameters = [each for group in groups for each in group["params"] if not torch.nn.parameter.is_lazy(each)]
+            self._by_optimizer[id(optimizer)] = _Trained(parameters, list(map(_sampled, parameters)))
+
+    def before_update(self, optimizer: Any) -> None:
+        """Gradients are read here, because some optimizers write over them."""
+        self.note_weights(optimizer)
+        trained = self._by_optimizer[id(optimizer)]
+        if not (trained.gradients or trained.after_first) and any(
+            parameter.grad is not None for parameter in trained.parameters
+        ):
+            trained.gradients = [
+                torch.zeros_like(start) if parameter.grad is None else _sampled(parameter.grad)
+                for parameter, start in zip(trained.parameters, trained.start, strict=True)
+            ]
+
+    def after_update(self, optimizer: Any) -> None:
+        self.before_update(optimizer)  # With a closure, there were no gradients until now.
+        trained = self._by_optimizer[id(optimizer)]
+        trained.after_first = trained.after_first or list(map(_sampled, trained.parameters))
+
+    def finish(self, buffers: Iterable[Tensor], *, draws_random_numbers: bool) -> Fingerprint:
+        found = Fingerprint(
+            digest="",
+            batches=self._batches.hexdigest(),
+            draws_random_numbers=draws_random_numbers,
+            losses=[loss if math.isfinite(loss) else None for loss in self._losses],
+            outputs=self._outputs,
+        )
+        self._digest.update(repr(self._losses).encode())
+        for trained in self._by_optimizer.values():
+            for number, (parameter, start) in enumerate(zip(trained.parameters, trained.start, strict=True)):
+                self._digest.update(_bits(parameter))
+                gradient = trained.gradients[number] if trained.gradients else torch.zeros_like(start)
+                found.gradients.append(_sample(gradient, parameter))
+                found.first_update.append(_sample((trained.after_first or trained.start)[number] - start, parameter))
+                found.whole_update.append(_sample(_sampled(parameter) - start, parameter))
+        for buffer in buffers:
+            self._digest.update(_bits(buffer))
+            found.buffers += [_sample(_sampled(buffer), buffer)] if _is_real(buffer) else []
+        found.digest = self._digest.hexdigest()
+        return found
+
+
+def seed_everything(seed: int) -> None:
+    for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        set_seed(seed)
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """In the order of its indices, whatever its layout in memory."""
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()])
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def _bits(tensor: Tensor) -> Any:
+    flat = _flat(tensor).cpu()
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy() if flat.numel() else b""
+
+
+def _sampled(tensor: Tensor) -> Tensor:
+    flat = _flat(tensor)
+    chosen = flat if len(flat) <= _SAMPLED_ELEMENTS else flat[_places(len(flat)).to(flat.device)]
+    return chosen.to("cpu", copy=True).double()
+
+
+@lru_cache(maxsize=1024)
+def _places(size: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.randint(size, (_SAMPLED_ELEMENTS,), generator=torch.Generator().manual_seed(size), device="cpu")
+
+
+def _sample(values: Tensor, source: Tensor) -> Sample:
+    return Sample(values.float().numpy().tobytes(), source.numel())

@@ -1,0 +1,27 @@
+"""What a few seeded steps computed, in a form that is small enough to send and exact enough to compare."""
+
+import msgspec
+
+
+class Sample(msgspec.Struct):
+    """Elements of one tensor, from places that depend on its size alone."""
+
+    values: bytes
+    """float32"""
+    size: int
+
+
+class Fingerprint(msgspec.Struct, kw_only=True):
+    digest: str
+    """Of every bit of the weights, buffers, losses and outputs."""
+    batches: str
+    """A digest of the batches."""
+    draws_random_numbers: bool
+    losses: list[float | None] = []
+    """One for each step; None if it was not finite."""
+    gradients: list[Sample] = []
+    """Of the first step. With the next two, one for each trained tensor."""
+    first_update: list[Sample] = []
+    whole_update: list[Sample] = []
+    buffers: list[Sample] = []
+    outputs: list[Sample] = []

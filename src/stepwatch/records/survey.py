@@ -1,0 +1,30 @@
+"""What a look at the baseline shows, from which `tune` decides what is worth trying."""
+
+import msgspec
+
+from stepwatch.records.environment import Environment
+
+
+class LoaderFacts(msgspec.Struct, kw_only=True):
+    workers: int
+    takes_any_workers: bool
+    pins: bool
+
+
+class Survey(msgspec.Struct, kw_only=True):
+    environment: Environment
+    available: set[str]
+    """Of: bfloat16, float16, tf32, glibc, huge-pages, onednn and compiler."""
+    operators: set[str]
+    """Of: convolution, attention, batch_norm and products."""
+    chosen: set[str]
+    """The settings that the user's own code has made a choice for."""
+    rounding: float
+    """The relative precision of the coarsest arithmetic in use."""
+    implementations: list[str] = []
+    """The optimizer's."""
+    loader: LoaderFacts | None = None
+    loading_seconds: float = 0.0
+    """For one step's batches."""
+    distinct_shapes: int = 1
+    flops_per_step: float | None = None

@@ -1,0 +1,137 @@
+"""What `tune` is asked, and what it answers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from stepwatch.records.bench import parse_bytes
+from stepwatch.records.compare import Change
+from stepwatch.records.environment import Environment
+from stepwatch.records.errors import UsageError, choose
+from stepwatch.records.options import check_number, option
+from stepwatch.records.run import FORMAT_VERSION
+
+LEVELS = ("exact", "close", "mixed")
+CHANGED = "changed"
+"""Past all levels: another batch, so another training."""
+UNVERIFIED = "unverified"
+DEFAULT_BUDGET_SECONDS = 150.0
+TUNED_FILE = "tuned.toml"
+
+Outcome = Literal["faster", "no_gain", "wrong", "too_big", "failed", "out_of_time", "kept", "dropped"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions:
+    bench: str = option("train", "train (the default) or inference.")
+    batch_size: int | None = option(None, "By default, the workload's own.", alias="-b")
+    budget: float = option(DEFAULT_BUDGET_SECONDS, "Seconds in all; 150 by default.")
+    numerics: str = option("mixed", "The level to save: exact, close or mixed (the default).")
+    change_batch: bool = option(
+        False, "Also try larger batches, and splits under BatchNorm. This changes the training."
+    )
+    memory_limit: str | None = option(
+        None, "Such as 8GiB: the result must fit. Splits batches or recomputes if need be."
+    )
+    timeout: float = option(900.0, "Seconds without progress after which a trial is ended; 900 by default.")
+    save: Path | None = option(None, "Write the settings to this TOML file.")
+    out: Path | None = option(None, "The run folder. By default, a new one under .stepwatch.")
+    json: Path | None = option(None, "Write the summary here too.")
+
+    def __post_init__(self) -> None:
+        mode = "inference" if str(self.bench).lower() == "infer" else self.bench
+        object.__setattr__(self, "bench", choose("--bench", mode, ("train", "inference")))
+        object.__setattr__(self, "numerics", choose("--numerics", self.numerics, LEVELS))
+        for name in ("out", "json", "save"):
+            object.__setattr__(self, name, getattr(self, name) and Path(getattr(self, name)).expanduser())
+        check_number("--batch-size", self.batch_size, whole=True, low=1, high=2**31)
+        check_number("--budget", self.budget or 0, above=True)
+        check_number("--timeout", self.timeout or 0, above=True)
+        parse_bytes(self.memory_limit)
+        if self.json and self.save and self.json.resolve() == self.save.resolve():
+            raise UsageError("--json and --save name the same file. Give each its own.")
+        if self.save and self.save.suffix.lower() == ".py":
+            raise UsageError(f"--save would overwrite {self.save}. Name the settings file first: --save tuned.toml")
+
+
+class TuneTrial(msgspec.Struct, kw_only=True):
+    """One candidate against the best so far, in one pair of processes: enough to choose by, not to quote."""
+
+    option: str
+    change: dict[str, Any]
+    """What the option sets."""
+    on_top_of: dict[str, Any]
+    outcome: Outcome
+    """`kept` and `dropped` come from trying the winner without the option."""
+    speedup: float | None = None
+    numerics: str | None = None
+    errors: dict[str, float] = {}
+    """Relative, against the baseline. One that is infinite is left out, and named in `reason`."""
+    reason: str | None = None
+    peak_memory_bytes: int | None = None
+    seconds: float = 0.0
+
+
+class Gain(msgspec.Struct, kw_only=True):
+    option: str
+    change: dict[str, Any]
+    speedup: float | None
+
+
+class Best(Change, kw_only=True):
+    """The fastest that was found within a level. Without an interval, its figure is the search's own estimate."""
+
+    level: str
+    changes: dict[str, Any]
+    numerics: str
+    """The level that it has in fact, which may be a stricter one."""
+    same_distribution: bool = False
+    step_time_ms: float | None = None
+    samples_per_sec: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    """summary.json"""
+
+    format_version: int = FORMAT_VERSION
+    command: str = "tune"
+    environment: Environment
+    workload: str
+    is_script: bool = False
+    mode: str
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    settings: dict[str, Any]
+    batch_size: int | None = None
+    """Only where --change-batch chose another."""
+    numerics: str | None = None
+    same_distribution: bool = False
+    """Loader workers draw other random augmentations than the baseline's."""
+    step_time_ms: float | None = None
+    errors: dict[str, float] = {}
+    tolerances: dict[str, float] = {}
+    baseline: Best | None = None
+    levels: list[Best] = []
+    gains: list[Gain] = []
+    compile_sec: float | None = None
+    compile_pays_off_steps: int | None = None
+    flops_per_sec: float | None = None
+    peak_flops_per_sec: float | None = None
+    peak_source: str | None = None
+    utilisation: float | None = None
+    code: list[str] = []
+    """The same choices in plain PyTorch."""
+    trials: list[TuneTrial] = []
+    untried: list[str] = []
+    rounds: int = 0
+    elapsed_sec: float | None = None
+    complete: bool = False
+    notes: list[str] = []
+    error: str | None = None
+    traceback: str | None = None
+    saved_to: str | None = None
+    folder: str | None = None

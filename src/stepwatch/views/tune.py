@@ -1,0 +1,193 @@
+"""A `tune` summary, and the settings file that it saves."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from stepwatch.records.compare import Change
+from stepwatch.records.settings import FORMAT_VERSION, Settings
+from stepwatch.records.tune import CHANGED, UNVERIFIED, Best, Summary, TuneTrial
+from stepwatch.views.blocks import Block, Code, Headline, Table, as_text
+from stepwatch.views.compare import interval, speedup
+from stepwatch.views.numbers import UNKNOWN, duration, flop_rate, number, percent, size
+from stepwatch.views.text import printable
+
+SCRIPT_NOTICE = (
+    "The script will be started several times, and stopped after a few steps each time. Checkpoints that it saves go "
+    "to a temporary folder, and W&B is off. Other side effects, such as logs and uploads, are not contained."
+)
+_MEANINGS = {
+    "exact": "bit-identical",
+    "close": "same precision, other rounding",
+    "mixed": "lower precision",
+    CHANGED: "another batch, which changes the training",
+    UNVERIFIED: "could not be checked",
+}
+_OUTCOMES = {
+    "faster": "faster",
+    "no_gain": "no gain",
+    "wrong": "REJECTED",
+    "too_big": "too big",
+    "failed": "failed",
+    "out_of_time": "not finished",
+    "kept": "kept",
+    "dropped": "dropped",
+}
+
+
+def render_tune(summary: Summary) -> str:
+    return as_text([*tune_blocks(summary), [f"Saved in {summary.folder}"] if summary.folder else []])
+
+
+def tune_blocks(summary: Summary) -> list[Block]:
+    if summary.speedup is None:
+        stopped = summary.error or "Stopped before the winner was measured, so no settings were saved."
+        return [
+            Headline(stopped),
+            Code(summary.traceback) if summary.traceback else [],
+            _trials(summary.trials),
+            summary.notes,
+        ]
+    setbacks = [each for each in summary.trials if each.outcome in ("wrong", "failed", "out_of_time")]
+    return [
+        Headline(_headline(summary)),
+        _levels(summary),
+        _gains(summary),
+        [*_numerics(summary), *_costs(summary), *map(trial_line, setbacks), *_left_out(summary), *summary.notes],
+        Code("\n".join(["# In plain PyTorch:", *summary.code])) if summary.code else [],
+        _conditions(summary),
+    ]
+
+
+def trial_line(trial: TuneTrial) -> str:
+    facts = [
+        _OUTCOMES[trial.outcome],
+        trial.speedup and f"{trial.speedup:.2f}×",
+        trial.outcome != "kept" and trial.numerics,
+        trial.reason,
+    ]
+    return f"{_spelt(trial.change)}: {', '.join(str(fact) for fact in facts if fact)}"
+
+
+def settings_file(summary: Summary, settings: Settings) -> str:
+    gains = {name: gain.speedup for gain in summary.gains for name in list(gain.change)[:1]}
+    comments = [f"stepwatch tune {summary.workload}", _headline(summary), "Flags override this file."]
+    lines = [f"# {' '.join(printable(comment).split())}" for comment in comments]
+    lines += [f"format_version = {FORMAT_VERSION}", f"tuned_on = {_toml(settings.tuned_on)}", ""]
+    for name, value in settings.changes().items():
+        lines.append(f"{name} = {_toml(value)}" + (f"  # {gains[name]:.2f}x" if gains.get(name) else ""))
+    return "\n".join(lines).replace("×", "x").rstrip() + "\n"
+
+
+def _toml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)  # For text, numbers and truth values, the two agree.
+
+
+def _headline(summary: Summary) -> str:
+    if not summary.gains:
+        return "Nothing faster found."
+    change = Change(
+        verdict="faster", speedup=summary.speedup, speedup_low=summary.speedup_low, speedup_high=summary.speedup_high
+    )
+    level = f"{summary.numerics} ({_MEANINGS[summary.numerics or UNVERIFIED]})"
+    level = "same distribution" if summary.same_distribution and not summary.errors else level
+    needs = f" It needs a batch of {summary.batch_size}: add -b {summary.batch_size}." if summary.batch_size else ""
+    return f"{speedup(change)} the baseline's throughput (95% interval {interval(change)}), numerics {level}.{needs}"
+
+
+def _levels(summary: Summary) -> Block:
+    if summary.baseline is None or not any(best.changes for best in summary.levels):
+        return []
+
+    def row(best: Best) -> list[str]:
+        is_estimate = bool(best.changes) and best.speedup_low is None
+        return [
+            best.level
+            + " (same distribution)" * best.same_distribution
+            + " (unverified)" * (best.numerics == UNVERIFIED),
+            f"about {speedup(best)}" if is_estimate else speedup(best) if best.changes else "1×",
+            interval(best) if best.changes else UNKNOWN,
+            duration(best.step_time_ms and best.step_time_ms / 1000) if not is_estimate else UNKNOWN,
+            number(best.samples_per_sec),
+            size(best.peak_memory_bytes),
+            _spelt(best.changes),
+        ]
+
+    titles = ["Best at", "Speed-up", "95% interval", "Step", "Samples/s", "Memory", "Settings"]
+    rows = [row(best) for best in (summary.baseline, *summary.levels)]
+    shown = [column for column in range(len(titles)) if any(each[column] != UNKNOWN for each in rows)]
+    return Table([[each[column] for column in shown] for each in (titles, *rows)], left=(0, len(shown) - 1))
+
+
+def _gains(summary: Summary) -> Block:
+    rows = [
+        [gain.option, _spelt(gain.change), f"{gain.speedup:.2f}×" if gain.speedup else "to fit"]
+        for gain in summary.gains
+    ]
+    return Table([["Option", "Setting", "Gives about"], *rows], left=(0, 1)) if rows else []
+
+
+def _trials(trials: list[TuneTrial]) -> Block:
+    return [trial_line(trial) for trial in trials]
+
+
+def _numerics(summary: Summary) -> list[str]:
+    lines = []
+    if summary.errors:
+        shown = [name for name in ("loss", "gradients", "whole_update", "outputs") if name in summary.errors]
+        parts = [
+            f"{name.replace('_', ' ')} {summary.errors[name]:.1g} (limit {summary.tolerances[name]:.1g})"
+            for name in shown
+        ]
+        lines.append(f"Relative error against the baseline: {', '.join(parts)}.")
+    if summary.same_distribution:
+        lines.append("Same distribution: with other loader workers, random augmentation draws other samples.")
+    if summary.gains and summary.numerics in ("close", "mixed") and summary.mode == "train":
+        lines.append(
+            "The check covers the first few steps. It cannot promise the same convergence: watch your validation."
+        )
+    return lines
+
+
+def _costs(summary: Summary) -> list[str]:
+    lines = []
+    if summary.compile_pays_off_steps:
+        lines.append(
+            f"Compiling took {duration(summary.compile_sec)}, and pays off after about {number(summary.compile_pays_off_steps, summary.compile_pays_off_steps)} steps."
+        )
+    if summary.utilisation:
+        lines.append(
+            f"{flop_rate(summary.flops_per_sec)}, {percent(summary.utilisation)} of the {summary.peak_source} peak."
+        )
+    return lines
+
+
+def _left_out(summary: Summary) -> list[str]:
+    kept = {gain.option for gain in summary.gains}
+    no_gain = dict.fromkeys(
+        each.option for each in summary.trials if each.outcome in ("no_gain", "dropped") and each.option not in kept
+    )
+    lines = [f"No gain from: {', '.join(no_gain)}."] if no_gain else []
+    if summary.untried:
+        lines.append(f"No time for: {', '.join(summary.untried)}. A larger --budget would try more.")
+    return lines
+
+
+def _conditions(summary: Summary) -> list[str]:
+    rounds = (
+        f" The speed-up is from {summary.rounds} rounds of fresh processes." if summary.rounds and summary.gains else ""
+    )
+    lines = [
+        f"{summary.environment.hardware}, torch {summary.environment.torch}. {len(summary.trials)} trials in {duration(summary.elapsed_sec)}.{rounds}"
+    ]
+    if summary.saved_to and summary.gains:
+        use = "watch" if summary.is_script else "fit" if summary.mode == "train" else "bench"
+        lines.append(f"Use it with: stepwatch {use} --settings {shlex.quote(summary.saved_to)} ...")
+    return lines
+
+
+def _spelt(changes: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in changes.items()
+    )
