@@ -26,7 +26,7 @@ from stepwatch.records.settings import Settings
 
 
 class Injection:
-    """It lasts for the rest of the process. Classes are wrapped, never instances, so models copy and pickle as before."""
+    """It lasts as long as the process. Classes are wrapped, never instances, so models copy and pickle as before."""
 
     def __init__(self, settings: Settings, on_model: Callable[[nn.Module], None] = lambda model: None) -> None:
         """`on_model` hears of each model when the script first calls it."""
