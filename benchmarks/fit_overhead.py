@@ -24,24 +24,39 @@ from torch.nn import functional as F
 
 import stepwatch as sw
 
-WARM_UP, STEPS = 100, 1000
+WARM_UP, STEPS, STRETCH = 100, 600, 20
 
 
 class Timed:
-    """One batch over and over. Timing its readers from in here leaves out their set-up, and treats all alike."""
+    """One batch over and over. Its reader is timed from in here, without set-up, and all readers alike.
+
+    A machine's speed drifts by more than is to be measured, so each stretch is followed by one of the plain loop.
+    """
 
     def __init__(self):
         self.batch = torch.randn(32, 64), torch.randint(10, (32,))
+        self.own_seconds = self.plain_seconds = 0.0
 
     def __len__(self):
         return WARM_UP + STEPS + 1
 
     def __iter__(self):
+        model = mlp()
+        optimizer, stretch = sgd(model.parameters()), [self.batch] * STRETCH
+        by_hand(model, stretch, optimizer)
         yield from [self.batch] * WARM_UP
-        started = time.perf_counter()
-        yield from [self.batch] * STEPS
-        self.step_seconds = (time.perf_counter() - started) / STEPS
+        for _ in range(STEPS // STRETCH):
+            started = time.perf_counter()
+            yield from stretch
+            turned = time.perf_counter()
+            by_hand(model, stretch, optimizer)
+            self.own_seconds += turned - started
+            self.plain_seconds += time.perf_counter() - turned
         yield self.batch
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
 
 
 def loss(model, batch):
@@ -52,8 +67,8 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, 1e-3)
 
 
-def by_hand(model, batches):
-    optimizer = sgd(model.parameters())
+def by_hand(model, batches, optimizer=None):
+    optimizer = optimizer or sgd(model.parameters())
     for batch in batches:
         optimizer.zero_grad()
         loss(model, batch).backward()
@@ -114,13 +129,12 @@ PEERS = [(fabric, "lightning"), (ignite, "ignite"), (accelerate, "accelerate"), 
 
 
 def turn(loop):
-    """Microseconds a step, the seconds that went on anything else, and the weights."""
+    """The microseconds that it adds to a step, those of a plain step, and the weights."""
     torch.manual_seed(0)
-    model, batches = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)), Timed()
-    started = time.perf_counter()
+    model, batches = mlp(), Timed()
     loop(model, batches)
-    fixed = time.perf_counter() - started - batches.step_seconds * len(batches)
-    return batches.step_seconds * 1e6, fixed, model[0].weight
+    own, plain = (seconds / STEPS * 1e6 for seconds in (batches.own_seconds, batches.plain_seconds))
+    return own - plain, plain, model[0].weight
 
 
 def with_interval(values):
@@ -129,7 +143,7 @@ def with_interval(values):
     return f"{median(values):+6.1f} µs ({ordered[outside]:+.1f} to {ordered[-1 - outside]:+.1f})"
 
 
-def main(turns=31):
+def main(turns=21):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
@@ -141,13 +155,11 @@ def main(turns=31):
     for _ in range(turns):
         for loop in random.sample(loops, len(loops)):
             results[loop].append(turn(loop))
-    base = [step for step, _, _ in results.pop(by_hand)]
-    print(f"by hand     {median(base):6.1f} µs a step; torch {torch.__version__}, {turns} turns of {STEPS} steps")
-    added = {}
-    for loop, timed in results.items():
-        added[loop] = [step - plain for (step, _, _), plain in zip(timed, base, strict=True)]
-        once = median(fixed for _, fixed, _ in timed) * 1000
-        print(f"{loop.__name__:11} {with_interval(added[loop])}, and {once:.0f} ms once")
+    base = median(plain for timed in results.values() for _, plain, _ in timed)
+    print(f"A plain step takes {base:.0f} µs; torch {torch.__version__}, {turns} turns of {STEPS} steps. Added to it:")
+    added = {loop: [extra for extra, _, _ in timed] for loop, timed in results.items()}
+    for loop, extras in added.items():
+        print(f"{loop.__name__:11} {with_interval(extras)}")
     if fabric in added:
         print(f"Trainer adds {median(added[stepwatch]) / median(added[fabric]):.2f} of Fabric's (target: at most 0.5)")
 

@@ -81,6 +81,13 @@ def test_two_local_ranks(command):
     assert_close(final_weights("run"), in_one_process(epochs=2))
 
 
+def test_bench_counts_a_batch_that_all_ranks_share_once(stepwatch_command):
+    flags = ("--bench", "train", "--nproc", 2, "--num-warm-iter", 2, "--num-bench-iter", 5, "--repeats", 1)
+    [result] = stepwatch_command("bench", *WORK, *flags, "--model-kwargs", "sharding=same").results
+    assert (result["ranks"], result["samples_per_step"], result["flops_per_step"]) == (2, 4, 2 * (2 * 4 * 4 * 3))
+    assert result["samples_per_sec"] == pytest.approx(4000 / result["step_time_ms"])
+
+
 def test_two_torchrun_nodes_on_loopback(start):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

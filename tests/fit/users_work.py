@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import stepwatch as sw
 
 
-def make(batch_size=4, trouble=None):
+def make(batch_size=4, trouble=None, sharding="auto"):
     torch.manual_seed(0)
     model, data = nn.Linear(4, 3), TensorDataset(torch.randn(20, 4), torch.randint(3, (20,)))
     calls = []
@@ -32,6 +32,7 @@ def make(batch_size=4, trouble=None):
         validation=DataLoader(data, 8),
         loss=loss,
         optimizer=lambda params: torch.optim.AdamW(params, lr=0.1),
+        sharding=sharding,
     )
 
 

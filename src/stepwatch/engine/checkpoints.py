@@ -111,7 +111,7 @@ def _blaming(path: Path) -> Iterator[None]:
     except UsageError:
         raise
     except (OSError, ValueError, RuntimeError, LookupError, TypeError, EOFError, pickle.UnpicklingError) as error:
-        unsafe = isinstance(error, pickle.UnpicklingError)
+        unsafe = isinstance(error, pickle.UnpicklingError) and "its metadata" not in str(error)
         reason = "it holds more than tensors and plain values" if unsafe else str(error).partition("\n")[0][:200]
         raise UsageError(
             f"The checkpoint {path} is damaged: {reason.rstrip('.')}. It was left as it is. "

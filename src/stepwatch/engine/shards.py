@@ -42,10 +42,12 @@ def load_shards(tensors: dict[str, Tensor], folder: Path, checksums: dict[str, i
     bad = [name for name in own if not (folder / name).is_file() or _checksum(folder / name) != checksums[name]]
     for name in (name for of_rank in ranks.gather(bad) for name in of_rank):
         raise ValueError(f"{folder.name}/{name} is missing or has changed")
+    reader = _Reader(folder)
+    reader.read_metadata()  # torch 2.9 would swallow the reason for a refusal.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*single process")
-            dcp.load(tensors, storage_reader=_Reader(folder), process_group=ranks.group, no_dist=ranks.size == 1)
+            dcp.load(tensors, storage_reader=reader, process_group=ranks.group, no_dist=ranks.size == 1)
     except dcp.CheckpointException as error:
         raise ValueError(str(min(error.failures.items())[1][0])) from None
 
