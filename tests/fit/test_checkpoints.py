@@ -84,6 +84,15 @@ def test_a_changed_setting_is_warned_of(capsys):
     assert "Warning: accumulate was 1, and is 2 now." in capsys.readouterr().err
 
 
+def test_a_resumed_run_uses_the_optimizer_kernels_that_it_is_given():
+    fit(workload(optimizer=toys.adamw), out="run", steps=3)
+    trainer, _ = fit(
+        work := workload(optimizer=toys.adamw), out="run", resume=True, settings={"optimizer_impl": "fused"}
+    )
+    assert trainer.state.optimizer.param_groups[0]["fused"]
+    assert_close(toys.weights(work.model), toys.by_hand(mlp(), work.batches, toys.adamw))
+
+
 def test_starting_again_over_earlier_weights_is_warned_of(capsys):
     fit(workload(), out="run", resume=True)
     assert not capsys.readouterr().err

@@ -257,6 +257,11 @@ def test_validation_is_a_mean_over_samples_in_eval_mode_and_leaves_modes_alone()
     assert summary.validation == pytest.approx({"loss": loss, "top1": top1, "top5": 100})
 
 
+def test_batches_that_are_split_train_and_validate_as_whole_ones():
+    whole, split = (fit(workload(validation=batches(7, 2)), settings={"micro_batches": n})[1] for n in (1, 3))
+    assert (split.samples, split.validation) == (20, pytest.approx(whole.validation))
+
+
 def test_top_five_counts_the_five_likeliest():
     logits = torch.arange(8.0).expand(4, 8)
     terms, _, _ = sw.ClassificationLoss()(nn.Identity(), (logits, torch.tensor([7, 3, 2, 0])))

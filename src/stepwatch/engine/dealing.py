@@ -139,7 +139,7 @@ def _first_batch(source: Any, ranks: Ranks, randomness: Randomness) -> list[int]
 
 def _checksums(nest: Any) -> list[int]:
     if isinstance(nest, Tensor) and nest.layout == torch.strided and not nest.is_nested:
-        return [zlib.crc32(packed_bytes(nest.detach().cpu()).numpy())]
+        return [zlib.crc32(packed_bytes(nest.detach().cpu()).numpy().data)]
     if isinstance(nest, np.ndarray) and not nest.dtype.hasobject:
         return [zlib.crc32(nest.tobytes())]
     if isinstance(nest, str | int | float):

@@ -74,11 +74,11 @@ class Evaluator:
                 while window := step.shares.divide(feed.take(1), interrupted := self._interrupted()):
                     if interrupted if step.ranks.size == 1 else step.shares.flags:
                         raise Abandoned
-                    [(_, batch, _, weight)] = window
-                    terms = read_loss(step.objective(step.placement.batch(batch)))[0]
-                    weight = float(weight and step.shares.weight_of(batch))
-                    for name, value in terms.items() if weight else ():
-                        _add(sums, name, float(value) * weight, weight)
+                    for _, batch, _, weight in window:
+                        terms = read_loss(step.objective(step.placement.batch(batch)))[0]
+                        weight = float(weight and step.shares.weight_of(batch))
+                        for name, value in terms.items() if weight else ():
+                            _add(sums, name, float(value) * weight, weight)
             finally:
                 feed.end_epoch()
         return sums

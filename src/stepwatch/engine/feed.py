@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from stepwatch.engine.dealing import (
+    Dealt,
     changed_loader,
     deal,
     detect_sharding,
@@ -43,6 +44,8 @@ class Feed:
         if isinstance(source, DataLoader) and source.num_workers and not hasattr(source, "state_dict"):
             own_seed = ranks.rank if sharding == "deal" and is_indexed_loader(source) else 0
             source = changed_loader(source, worker_init_fn=_WorkerStart(source.worker_init_fn, own_seed))
+        self._source: Any
+        self._dealt: Dealt | None
         self._source, self._dealt = (source, None) if sharding == "own" else deal(source, ranks, self.stride)
         self._keeps_place = sharding == "own" and hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
 

@@ -67,7 +67,7 @@ class Placement:
     def _move_object(self, value: Any) -> Any:
         """Batches of other libraries, such as graphs and packed sequences, move themselves."""
         if isinstance(value, nn.utils.rnn.PackedSequence):
-            return value.to(device=self.device)._replace(data=self._move(value.data))
+            return value.to(self.device)._replace(data=self._move(value.data))  # type: ignore[arg-type]
         return value.to(self.device) if callable(getattr(value, "to", None)) else value
 
     def _convert(self, tensor: Tensor) -> Tensor:

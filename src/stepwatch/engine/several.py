@@ -92,8 +92,9 @@ def _run_stacked(loss: Any, ensemble: Ensemble, batch: Any, ranks: Ranks, vector
     if ranks.size > 1:  # Batch norm's kernels need running statistics that lie together.
         stacks = [s.contiguous() if is_buffer else s for s, is_buffer in zip(stacks, slots.is_buffer, strict=True)]
     together = slots.call_on_stacks(run, stacks) if vectorize else None
-    outputs = [together]
-    if together is None:
+    if together is not None:
+        outputs = [together]
+    else:
         outputs = [_as_stack(slots.call(run, _row(slots, stacks, at))) for at in range(len(stacks[0]))]
     for whole, own, is_buffer in zip(slots.tensors, stacks, slots.is_buffer, strict=True) if ranks.size > 1 else ():
         if is_buffer:

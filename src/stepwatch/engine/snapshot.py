@@ -11,6 +11,8 @@ from stepwatch.records.errors import UsageError
 
 _MODEL = "model."
 _CHANGE_THE_TRAINING = ("precision", "accumulate", "clip_grad", "clip_mode")
+_CHOOSE_THE_KERNELS = ("foreach", "fused", "capturable")
+"""These belong to the machine and the settings of the resumed run, not to the checkpoint."""
 
 
 def snapshot(step: Step) -> dict[str, Any]:
@@ -41,6 +43,8 @@ def restore(step: Step, saved: dict[str, Any]) -> list[str]:
     loadable = OrderedDict((name, _sharded_like(current[name], value)) for name, value in weights.items())
     loadable._metadata = getattr(current, "_metadata", None)  # type: ignore[attr-defined]
     optimizer = saved["optimizer"]
+    for group, own in zip(optimizer["param_groups"], step.optimizer.param_groups, strict=True):
+        group.update({name: own[name] for name in _CHOOSE_THE_KERNELS if name in own})
     if step.sharded:
         parameters = [parameter for group in step.optimizer.param_groups for parameter in group["params"]]
         for index, state in optimizer["state"].items():

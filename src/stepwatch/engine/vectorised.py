@@ -79,6 +79,7 @@ class _Shortcuts(TorchFunctionMode):
             return None
         if logits.ndim != 3 or target.shape != logits.shape[1:2] or target.dtype != torch.int64:
             return None
-        losses = F.cross_entropy(logits.flatten(0, 1), target.repeat(self._size), **options | {"reduction": "none"})
+        options["reduction"] = "none"
+        losses = F.cross_entropy(logits.flatten(0, 1), target.repeat(self._size), **options)
         # Divided first, because the sum could overflow float16.
         return (losses.view(self._size, -1) / torch.count_nonzero(target != ignored)).sum(1)
