@@ -7,7 +7,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 from commands import run_main
 
-from stepwatch.experiments import bench
+from stepwatch.experiments import bench, rounds
 from stepwatch.experiments.checks import modules_to_preload
 from stepwatch.experiments.workers import Workers
 from stepwatch.records.workloads import WorkloadName
@@ -18,6 +18,19 @@ def shared_workers():
     names = [WorkloadName("timm", "any"), WorkloadName("torchvision", "any")]
     with Workers(2, modules_to_preload(names)) as workers:
         yield workers
+
+
+@pytest.fixture(scope="session")
+def many_workers():
+    with Workers(52, [*modules_to_preload([]), "stepwatch.worker.script_trial"], {"PYTHONHASHSEED": "0"}) as workers:
+        yield workers
+
+
+@pytest.fixture
+def lend_workers(many_workers, monkeypatch):
+    """A stand-in for Workers, for experiments in which each arm needs an interpreter of its own."""
+    monkeypatch.setattr(rounds, "_INTERPRETER_LIFE_SECONDS", 1e9)
+    return lambda *_: nullcontext(many_workers)
 
 
 @pytest.fixture

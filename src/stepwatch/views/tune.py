@@ -153,9 +153,8 @@ def _numerics(summary: Summary) -> list[str]:
 def _costs(summary: Summary) -> list[str]:
     lines = []
     if summary.compile_pays_off_steps:
-        lines.append(
-            f"Compiling took {duration(summary.compile_sec)}, and pays off after about {number(summary.compile_pays_off_steps, summary.compile_pays_off_steps)} steps."
-        )
+        steps = number(summary.compile_pays_off_steps, summary.compile_pays_off_steps)
+        lines.append(f"Compiling took {duration(summary.compile_sec)}, and pays off after about {steps} steps.")
     if summary.utilisation:
         lines.append(
             f"{flop_rate(summary.flops_per_sec)}, {percent(summary.utilisation)} of the {summary.peak_source} peak."
@@ -178,9 +177,8 @@ def _conditions(summary: Summary) -> list[str]:
     rounds = (
         f" The speed-up is from {summary.rounds} rounds of fresh processes." if summary.rounds and summary.gains else ""
     )
-    lines = [
-        f"{summary.environment.hardware}, torch {summary.environment.torch}. {len(summary.trials)} trials in {duration(summary.elapsed_sec)}.{rounds}"
-    ]
+    machine = f"{summary.environment.hardware}, torch {summary.environment.torch}."
+    lines = [f"{machine} {len(summary.trials)} trials in {duration(summary.elapsed_sec)}.{rounds}"]
     if summary.saved_to and summary.gains:
         use = "watch" if summary.is_script else "fit" if summary.mode == "train" else "bench"
         lines.append(f"Use it with: stepwatch {use} --settings {shlex.quote(summary.saved_to)} ...")

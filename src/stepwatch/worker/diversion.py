@@ -1,4 +1,4 @@
-"""Keeping a trial's checkpoints away from the real ones: they are written, read back and renamed in a scratch folder."""
+"""Keeping a trial's checkpoints from the real ones: they are written, read back and renamed in a scratch folder."""
 
 import builtins
 import functools

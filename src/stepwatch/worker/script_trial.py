@@ -4,6 +4,7 @@ import dataclasses
 import os
 import time
 from collections.abc import Generator, Iterator
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -135,7 +136,7 @@ class ScriptTrial:
             marks.append(time.perf_counter())
         self._device.synchronize()
         marks[-1] = time.perf_counter()
-        step_seconds = [end - start for start, end in zip(marks, marks[1:], strict=False)]
+        step_seconds = [end - start for start, end in pairwise(marks)]
         return Window(seconds=marks[-1] - marks[0], step_seconds=step_seconds, samples=None)
 
     def _checked(self, check: Check) -> Generator[None, None, Fingerprint]:

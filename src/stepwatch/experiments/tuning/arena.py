@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
@@ -33,6 +33,10 @@ class Lead:
 
     log: float
     error: float
+
+    @classmethod
+    def mean_of(cls, leads: Sequence["Lead"]) -> "Lead":
+        return cls(fmean(lead.log for lead in leads), math.hypot(*(lead.error for lead in leads)) / len(leads))
 
     @property
     def is_gain(self) -> bool:
@@ -93,7 +97,7 @@ class Corner:
 
 
 def duel(holder: Corner, challenger: Corner, seconds: float, most_steps: int | None, deadline: float) -> Lead:
-    """The challenger's lead. It ends early once that is clear, and otherwise after about `seconds`."""
+    """The challenger's lead. It ends once that is clear, or else after `seconds`, or twice that if promising."""
     steps = max(1, round(_TURN_SECONDS / max(holder.warmed.step_seconds, 1e-6)))
     steps = steps if most_steps is None else max(1, min(steps, most_steps // 8))
     logs: list[float] = []
@@ -107,5 +111,10 @@ def duel(holder: Corner, challenger: Corner, seconds: float, most_steps: int | N
         # Three pairs may agree by chance, so their spread is not trusted to be small.
         doubt = max(lead.error, 0.05 / math.sqrt(len(logs)))
         is_clear = lead.log - 2.5 * doubt > WORTH_HAVING or lead.log + 1.5 * doubt < WORTH_HAVING
-        if is_clear or time.monotonic() > end or (len(logs) + 1) * steps > (most_steps or math.inf):
+        is_promising = lead.log > WORTH_HAVING and lead.log < 2 * lead.error
+        if (
+            is_clear
+            or time.monotonic() > end + seconds * is_promising
+            or (len(logs) + 1) * steps > (most_steps or math.inf)
+        ):
             return lead

@@ -53,7 +53,7 @@ def conclude(
             same_distribution=candidate.ruling.same_distribution,
             step_time_ms=result.step_time_ms if result else 1000 * candidate.step_seconds,
             samples_per_sec=result and result.samples_per_sec,
-            peak_memory_bytes=result and result.peak_memory_bytes,
+            peak_memory_bytes=result.peak_memory_bytes if result else candidate.peak_memory_bytes,
         )
 
     summary.baseline = best_of("baseline", search.baseline)

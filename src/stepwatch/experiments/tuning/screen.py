@@ -18,6 +18,7 @@ from stepwatch.records.trials import Check, Schedule
 
 _SCRIPT_WARMUP_STEPS = 2
 _MOST_SCRIPT_STEPS = 40
+_LUCKY_PAIRS, _PAST_LUCK = 3, 0.03
 _LOADER_SECONDS = 1.5
 _LOADER_DOUBT = 0.05
 """Of one long turn each, taken at different moments."""
@@ -55,12 +56,21 @@ class Screen:
 
     def lead(self, base: Changes, changes: Changes, seconds: float, *, on_loader: bool) -> tuple[Lead, Warmed]:
         """How much faster `changes` is than `base`."""
+        # With glibc's defaults, one process faults thousands of pages a step and the next none, by luck of layout.
+        pairs = _LUCKY_PAIRS if ("allocator" in base) != ("allocator" in changes) else 1
+        leads: list[Lead] = []
         while True:
             try:
-                return self._lead(base, changes, seconds, on_loader)
+                lead, warmed = self._lead(base, changes, seconds / min(2, pairs), on_loader)
             except TrialFailed as failed:
-                if not self.has_met_the_end(failed.failure):
-                    raise
+                if self.has_met_the_end(failed.failure):
+                    continue
+                raise
+            leads.append(lead)
+            lead = Lead.mean_of(leads)
+            if len(leads) == pairs or abs(lead.log) - 2 * lead.error > _PAST_LUCK:
+                return lead, warmed
+            self._holder.leave()
 
     def has_met_the_end(self, failure: Failure) -> bool:
         """Whether this is the first trial to run out of the script's steps. Later ones stay short of that."""
@@ -93,7 +103,7 @@ class Screen:
         return max(own, *(changes.get("loader_workers", 0) for changes in candidates))
 
     def script_pace(self, *candidates: Changes, checked: bool) -> tuple[int, int]:
-        """Untimed and timed steps of a script: few, so that it stays far from its end, but past its loader's head start."""
+        """Untimed and timed steps of a script: few, to stay far from its end, but past its loader's head start."""
         workers = self.loader_workers(*candidates)
         untimed = _SCRIPT_WARMUP_STEPS + workers * max(changes.get("prefetch_factor", 2) for changes in candidates)
         timed = max(2 * workers, min(_MOST_SCRIPT_STEPS, max(10, round(_LOADER_SECONDS / self.first.step_seconds))))

@@ -1,4 +1,4 @@
-"""The search: add one option at a time to the best so far, likely wins first, then drop what does not earn its place."""
+"""The search: add one option at a time to the best so far, likely wins first, then drop what earns no place."""
 
 import math
 import time
@@ -36,6 +36,7 @@ class Candidate:
     step_seconds: float = 0.0
     compile_seconds: float | None = None
     start_seconds: float = 0.0
+    peak_memory_bytes: int | None = None
     fits: bool = True
 
     @property
@@ -60,7 +61,10 @@ class Search:
         assert first.fingerprint is not None
         self.judge = Judge(first.fingerprint, screen.survey.rounding, screen.fingerprint)
         self.baseline = Candidate(
-            step_seconds=first.step_seconds, start_seconds=screen.start_seconds, fits=self._fits(first)
+            step_seconds=first.step_seconds,
+            start_seconds=screen.start_seconds,
+            peak_memory_bytes=first.peak_memory_bytes,
+            fits=self._fits(first),
         )
         self.best = dict.fromkeys((*LEVELS, *[CHANGED] * asked.change_batch), self.baseline)
         self.trials: list[TuneTrial] = []
@@ -167,6 +171,7 @@ class Search:
             step_seconds=warmed.step_seconds,
             compile_seconds=warmed.compile_seconds,
             start_seconds=start_seconds,
+            peak_memory_bytes=warmed.peak_memory_bytes,
             fits=self._fits(warmed),
         )
 

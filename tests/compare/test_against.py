@@ -1,0 +1,104 @@
+"""A git revision against the work tree."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from stepwatch.experiments import rounds
+
+WORK = """
+import time, torch, stepwatch as sw
+from net.pace import DELAY
+
+def make():
+    assert open("data/ignored.txt").read() == "data"
+    def loss(model, batch):
+        time.sleep(DELAY)
+        return model(batch).sum()
+    return sw.Workload(model=torch.nn.Linear(2, 2), batches=[torch.ones(3, 2)], loss=loss, optimizer=torch.optim.SGD)
+"""
+QUICK = ["--budget", 2.5, "--num-warm-iter", 1, "--num-bench-iter", 5]
+
+
+def git(*words):
+    subprocess.run(
+        ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *words], check=True, capture_output=True
+    )
+
+
+def every_file():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and ".stepwatch" not in path.parts}
+
+
+@pytest.fixture
+def repository(in_project):
+    files = {
+        "work.py": WORK,
+        "net/__init__.py": "",
+        "net/pace.py": "DELAY = 0.003",
+        ".gitignore": "data",
+        "data/ignored.txt": "data",
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    git("init", "-b", "main")
+    git("add", ".")
+    git("commit", "-m", "First")
+
+
+@pytest.mark.parametrize("name", ["work.py:make", "work:make"])
+def test_the_revision_runs_its_own_modules_and_nothing_is_touched(repository, stepwatch_command, name):
+    Path("net/pace.py").write_text("DELAY = 0.001")
+    git("add", ".")
+    Path("net/pace.py").write_text("DELAY = 0.03")
+    before = every_file()
+    outcome = stepwatch_command("compare", name, "--against", "main", "--fail-if-slower", 3, *QUICK)
+    assert (outcome.status, outcome.summary["verdict"]) == (1, "slower")
+    assert "Imported code that differs: net/pace.py." in outcome.out
+    assert every_file() == before
+
+
+def test_a_module_found_by_an_absolute_path_is_the_revisions_too(repository, stepwatch_command):
+    Path("lib").mkdir()
+    Path("lib/far.py").write_text("DELAY = 0.03")
+    Path("work.py").write_text(
+        WORK.replace("from net.pace", f"import sys; sys.path.insert(0, {str(Path.cwd() / 'lib')!r})\nfrom far")
+    )
+    git("add", ".")
+    git("commit", "-m", "Second")
+    Path("lib/far.py").write_text("DELAY = 0.003")
+    assert stepwatch_command("compare", "work.py:make", "--against", "HEAD", *QUICK).summary["verdict"] == "faster"
+
+
+def test_a_new_workload_file_serves_both_sides(repository, stepwatch_command):
+    Path("new.py").write_text(WORK)
+    outcome = stepwatch_command("compare", "new.py:make", "--against", "main", *QUICK)
+    assert "new.py is not in main" in outcome.out
+    assert "No imported module differs" in outcome.out
+
+
+def test_a_workload_that_uses_nothing_of_the_revision_is_refused(repository, stepwatch_command):
+    outcome = stepwatch_command("compare", "demo:mlp", "--against", "main", *QUICK)
+    assert outcome.status == 2
+    assert "runs no code that main" in outcome.err
+
+
+def test_a_misspelt_revision(repository, stepwatch_command):
+    outcome = stepwatch_command("compare", "work.py:make", "--against", "mian")
+    assert outcome.status == 2
+    assert "Did you mean main?" in outcome.err
+
+
+def test_an_edit_meanwhile_ends_the_comparison(repository, stepwatch_command, monkeypatch):
+    play = rounds.Contest.play
+
+    def then_edit(contest):
+        played = play(contest)
+        Path("net/pace.py").write_text("DELAY = 0.05")
+        return played
+
+    monkeypatch.setattr(rounds.Contest, "play", then_edit)
+    summary = stepwatch_command("compare", "work.py:make", "--against", "main", *QUICK).summary
+    assert (summary["ending"], summary["rounds"], summary["speedup_low"]) == ("edited", 1, None)

@@ -1,0 +1,16 @@
+import pytest
+
+from stepwatch.experiments import tune
+from stepwatch.experiments.tuning import options
+
+
+@pytest.fixture(autouse=True)
+def on_shared_workers(monkeypatch, lend_workers):
+    monkeypatch.setattr(tune, "Workers", lend_workers)
+
+
+@pytest.fixture
+def only(monkeypatch):
+    """Limit the search to these options: entries of the catalogue by name, or planted ones."""
+    catalogue = {option.name: option for option in options.OPTIONS}
+    return lambda *chosen: monkeypatch.setattr(options, "OPTIONS", [catalogue.get(each, each) for each in chosen])

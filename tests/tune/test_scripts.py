@@ -1,0 +1,127 @@
+"""Tuning plain scripts, and running them with the result."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from stepwatch.experiments import tune
+from stepwatch.experiments.tuning import screen
+from stepwatch.experiments.tuning.options import Option
+from stepwatch.experiments.tuning.subject import _preload_for
+
+SCRIPT = Path(__file__).with_name("script.py")
+FOUR_WORKERS = Option(
+    "loader workers", "exact", lambda now: [{"loader_workers": 4}] * (not now.workers), "#", on_loader=True
+)
+
+
+@pytest.fixture
+def run(stepwatch_command, monkeypatch):
+    monkeypatch.setattr(tune, "_MOST_CONFIRMING_SHARE", 0.01)
+    monkeypatch.setattr(screen, "_LOADER_SECONDS", 0.4)
+    return lambda *quirks: stepwatch_command("tune", "--budget", 300, "--save", "tuned.toml", SCRIPT, *quirks)
+
+
+def watch(*words):
+    return subprocess.run(
+        [sys.executable, "-m", "stepwatch", "watch", *map(str, words)], capture_output=True, text=True
+    )
+
+
+def test_a_script_that_waits_is_tuned_exactly_and_its_files_are_safe(run, only):
+    only(FOUR_WORKERS)
+    real = ["plain.pt", "renamed.bin", "opened.ckpt", "model.safetensors", "old.pth", "final.pt"]
+    for name in real:
+        Path(name).write_text("real")
+    outcome = run("waits", "saves")
+    assert "started several times" in outcome.err and "not contained" in outcome.err
+    assert (outcome.summary["numerics"], outcome.summary["settings"]["loader_workers"]) == ("exact", 4)
+    assert 1.5 < outcome.summary["speedup"] < 3.5
+    assert {path.name for path in Path().iterdir()} == {*real, "tuned.toml", ".stepwatch"}
+    assert {Path(name).read_text() for name in real} == {"real"}
+
+
+def test_random_augmentation_is_the_same_distribution(run, only):
+    only(FOUR_WORKERS)
+    outcome = run("waits", "augments")
+    assert outcome.summary["same_distribution"] and outcome.summary["numerics"] != "exact"
+    assert "same distribution" in outcome.out.splitlines()[0]
+
+
+def test_layout_is_injected_and_checked(run, only):
+    only("layout")
+    summary = run().summary
+    assert (summary["numerics"], summary["settings"]["channels_last"]) == ("close", True)
+    assert summary["errors"]["gradients"] < 1e-4
+
+
+def test_a_script_that_is_not_repeatable_is_unverified(run, only):
+    only("layout")
+    assert run("unseeded").summary["numerics"] == "unverified"
+
+
+def test_what_the_script_chose_is_left_alone(run, only):
+    only("loader workers", "fused optimizer")
+    outcome = run("waits", "chooses")
+    assert outcome.summary["trials"] == []
+    assert "loader_workers, optimizer_impl" in outcome.out
+
+
+def test_a_short_script_reaches_its_end_once_and_overwrites_nothing(run, only, monkeypatch):
+    only("layout")
+    monkeypatch.setattr(screen, "_LOADER_SECONDS", 5)
+    Path("final.pt").write_text("real")
+    outcome = run("short", "unseeded")
+    assert outcome.summary["settings"]["channels_last"]
+    assert "only 20 steps" in outcome.out
+    assert Path("final.pt").read_text() == "real"
+
+
+def test_a_script_that_gives_up_is_heard(run):
+    outcome = run("fails")
+    assert outcome.status == 1
+    assert "No such data set." in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("source", "preloads"),
+    [
+        ("import os\nimport torch", True),
+        ("import os\nos.environ['A'] = '1'\nimport torch", False),
+        ("import mine\nimport torch", False),
+    ],
+)
+def test_torch_is_left_for_a_script_that_may_set_it_up(tmp_path, source, preloads):
+    (tmp_path / "train.py").write_text(source)
+    assert ("torch._dynamo" in _preload_for(tmp_path / "train.py")) == preloads
+
+
+def test_watch_points_to_tune_and_exact_settings_leave_the_weights_alone(in_project):
+    plain = watch("--json", "plain.json", SCRIPT, "waits", "seeded", "short")
+    assert f"stepwatch tune --save tuned.toml {SCRIPT} waits seeded short" in plain.stderr
+    weights = torch.load("final.pt")
+    Path("tuned.toml").write_text('loader_workers = 4\nallocator = "huge-pages"\ntuned_on = "an abacus"')
+    tuned = watch("--settings", "tuned.toml", "--json", "tuned.json", SCRIPT, "waits", "seeded", "short")
+    assert tuned.stderr.count("tuned on an abacus") == 1
+    torch.testing.assert_close(torch.load("final.pt"), weights, rtol=0, atol=0)
+    before, after = (json.loads(Path(name).read_text()) for name in ("plain.json", "tuned.json"))
+    assert (after["steps"], after["samples"]) == (20, 40)
+    assert after["samples_per_sec"] > 1.4 * before["samples_per_sec"]
+
+
+def test_watch_injects_precision_layout_optimizer_and_compiler(in_project):
+    lines = ['precision = "amp_bfloat16"', "channels_last = true", 'optimizer_impl = "fused"', 'torchcompile = "eager"']
+    Path("tuned.toml").write_text("\n".join(lines))
+    done = watch("--settings", "tuned.toml", SCRIPT, "short", "rushes")
+    assert (done.returncode, done.stdout) == (0, "(torch.bfloat16, False) torch.float32 True None\n")
+
+
+def test_watch_refuses_what_it_cannot_inject(stepwatch_command):
+    Path("s.toml").write_text("accumulate = 4")
+    outcome = stepwatch_command("watch", "--settings", "s.toml", SCRIPT)
+    assert outcome.status == 2
+    assert "accumulate = 4 cannot be applied" in outcome.err
