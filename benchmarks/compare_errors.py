@@ -1,6 +1,6 @@
 """How often `stepwatch compare` is wrong, beside back-to-back runs that get the same time.
 
-python benchmarks/compare_errors.py [identical] [30] [5] [3] [--threads N] [--log FILE] [--limit N]
+python benchmarks/compare_errors.py [identical] [30] [5] [3] [--no-baseline] [--log FILE] [--limit N]
 
 All of it takes about 90 minutes. Outcomes are appended to the log, and a second start does only what is missing.
 """
@@ -8,17 +8,19 @@ All of it takes about 90 minutes. Outcomes are appended to the log, and a second
 import argparse
 import json
 import math
+import multiprocessing
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, median
 
 COMMAND = [sys.executable, "-m", "stepwatch"]
-STEP_SECONDS = 0.04
-CASES = {"identical": (0, 15, 60), "30": (30, 15, 10), "5": (5, 60, 10), "3": (3, 180, 10)}
+STEP_SECONDS, IMPORT_SECONDS = 0.04, 6
+CASES = {"identical": (0, 12, 60), "30": (30, 15, 10), "5": (5, 60, 10), "3": (3, 180, 10)}
 """The planted percentage, the budget in seconds, and the number of comparisons."""
 NEIGHBOUR = """
 import random, time
@@ -63,29 +65,45 @@ def make(batch_size=32, slower=0):
     return sw.Workload(model=model, batches=[batch], loss=loss, optimizer=optimizer)
 
 
-def stepwatch(command, *words):
-    """The summary, and the step times of the first trial if there is one."""
+def compare(*words):
     with tempfile.TemporaryDirectory() as folder:
-        line = [*COMMAND, command, f"{__file__}:make", *map(str, words), "--out", folder]
-        subprocess.run(line, check=True, capture_output=True)
-        summary, trials = json.loads(Path(folder, "summary.json").read_text()), Path(folder, "trials.jsonl")
-        first = json.loads(trials.read_text().splitlines()[0]) if trials.exists() else None
-    return summary, first and first["measurements"][0]["timing"]["window"]["step_seconds"]
+        subprocess.run(
+            [*COMMAND, "compare", f"{__file__}:make", *map(str, words), "--out", folder],
+            check=True,
+            capture_output=True,
+        )
+        return json.loads(Path(folder, "summary.json").read_text())
 
 
-def batch_for_the_step(flags):
-    summary, _ = stepwatch("bench", "--bench", "train", "-b", 32, *flags)
-    return round(32 * STEP_SECONDS * 1000 / summary["results"][0]["step_time_median_ms"])
+def step_times(batch_size, slower, seconds):
+    """Of a hand-written loop, after ten steps of warm-up."""
+    workload, times = make(batch_size, slower), []
+    optimizer, end = workload.optimizer(workload.model.parameters()), time.monotonic() + seconds
+    while time.monotonic() < end or len(times) < 20:
+        started = time.perf_counter()
+        optimizer.zero_grad()
+        workload.loss(workload.model, workload.batches[0]).backward()
+        optimizer.step()
+        times.append(time.perf_counter() - started)
+    return times[10:]
 
 
-def back_to_back(slower, seconds, flags):
-    """One process for A, then one for B, and Welch's test over their steps. Starting them is not charged."""
+def in_a_fresh_process(*arguments):
+    import torch._dynamo  # noqa: F401 (once, before the fork)
+
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(step_times, arguments)
+
+
+def batch_for_the_step():
+    return round(32 * STEP_SECONDS / fmean(median(in_a_fresh_process(32, 0, 1)) for _ in range(3)))
+
+
+def back_to_back(batch_size, slower, seconds):
+    """One process for A, then one for B, and Welch's test over their steps."""
     from scipy.stats import ttest_ind
 
-    steps = []
-    for percent in (0, slower):
-        words = ["--bench", "train", "--repeats", 1, "--budget", seconds / 2, "--model-kwargs", f"slower={percent}"]
-        steps.append(stepwatch("bench", *words, *flags)[1])
+    steps = [in_a_fresh_process(batch_size, percent, seconds / 2) for percent in (0, slower)]
     speedup = fmean(steps[0]) / fmean(steps[1])
     is_significant = ttest_ind(*steps, equal_var=False).pvalue < 0.05
     return {"speedup": speedup, "verdict": "undecided" if not is_significant else "faster" if speedup > 1 else "slower"}
@@ -102,19 +120,15 @@ def neighbour(is_noisy):
             process.wait()
 
 
-def one_outcome(case, number, batch_size, flags):
+def one_outcome(case, number, batch_size, with_baseline):
     slower, budget, _ = CASES[case]
-    is_noisy, flags = case == "identical" and number % 3 == 2, ["-b", batch_size, *flags]
-    with neighbour(is_noisy):
-        ours, _ = stepwatch("compare", "--vs", f"model_kwargs.slower={slower}", "--budget", budget, *flags)
-        timed = ours["arms"][0]["result"]
-        # Without what it takes to start two interpreters, which both methods must pay.
-        theirs = back_to_back(slower, max(2, ours["elapsed_sec"] - 6), flags)
+    outcome = {"case": case, "batch_size": batch_size, "noisy": case == "identical" and number % 3 == 2}
+    with neighbour(outcome["noisy"]):
+        ours = compare("--vs", f"model_kwargs.slower={slower}", "--budget", budget, "-b", batch_size)
+        if with_baseline:  # It too would have to import torch twice.
+            outcome["back to back"] = back_to_back(batch_size, slower, max(2, ours["elapsed_sec"] - IMPORT_SECONDS))
     kept = {key: ours[key] for key in ("verdict", "speedup", "speedup_low", "speedup_high", "rounds", "elapsed_sec")}
-    return {"case": case, "batch_size": batch_size, "noisy": is_noisy, "step_ms": timed["step_time_ms"]} | {
-        "compare": kept,
-        "back to back": theirs,
-    }
+    return outcome | {"step_ms": ours["arms"][0]["result"]["step_time_ms"], "compare": kept}
 
 
 def report(case, outcomes):
@@ -127,28 +141,26 @@ def report(case, outcomes):
         f"{sum(each['speedup_low'] <= truth <= each['speedup_high'] for each in ours)} intervals hold the truth"
     )
     for method in ("compare", "back to back"):
-        verdicts = [outcome[method]["verdict"] for outcome in outcomes]
-        error = math.sqrt(fmean(math.log(outcome[method]["speedup"] / truth) ** 2 for outcome in outcomes))
-        print(
-            f"  {method}: slower {verdicts.count('slower')}, faster {verdicts.count('faster')}, error {error:.1%} rms"
-        )
+        if found := [outcome[method] for outcome in outcomes if method in outcome]:
+            verdicts = Counter(each["verdict"] for each in found)
+            error = math.sqrt(fmean(math.log(each["speedup"] / truth) ** 2 for each in found))
+            print(f"  {method}: {dict(verdicts)}, error {error:.1%} rms")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--threads")
+    parser.add_argument("--no-baseline", action="store_true")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "stepwatch-compare-errors.jsonl"))
     parser.add_argument("--limit", type=int, default=1000, help="stop after this many new comparisons")
     options = parser.parse_args()
-    flags = ["--threads", options.threads] if options.threads else []
     done = [json.loads(line) for line in options.log.read_text().splitlines()] if options.log.exists() else []
-    batch_size = done[0]["batch_size"] if done else batch_for_the_step(flags)
+    batch_size = done[0]["batch_size"] if done else batch_for_the_step()
     left = options.limit
     for case in options.cases:
         outcomes = [outcome for outcome in done if outcome["case"] == case]
         while left and len(outcomes) < CASES[case][2]:
-            outcomes.append(one_outcome(case, len(outcomes), batch_size, flags))
+            outcomes.append(one_outcome(case, len(outcomes), batch_size, not options.no_baseline))
             with options.log.open("a") as log:
                 print(json.dumps(outcomes[-1]), file=log)
             left -= 1
