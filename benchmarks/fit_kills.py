@@ -47,11 +47,14 @@ def main(kills="20", *flags):
         broken, whole = Path(folder, "broken"), Path(folder, "whole")
         reached, inside_a_save = [], 0
         for _ in range(int(kills)):
-            endless = [*command(broken, 10**9, flags), "--checkpoint-every", "3", "--log-every", "1"]
+            endless = [*command(broken, 10**9, flags), "--checkpoint-every", "3", "--quiet"]
             # A killed command cannot remove its temporary folder, so that is put in ours.
             options = {"env": os.environ | {"TMPDIR": folder}, "start_new_session": True}
-            with subprocess.Popen(endless, stderr=subprocess.PIPE, text=True, **options) as process:
-                assert any("samples/s" in line or " lr " in line for line in process.stderr), "it did not train"
+            before = saved_step(broken)
+            with subprocess.Popen(endless, **options) as process:
+                while saved_step(broken) == before:  # Or on a slow machine every kill would come during start-up.
+                    assert process.poll() is None, "it did not train"
+                    time.sleep(0.05)
                 time.sleep(random.uniform(0, 0.5))
                 os.killpg(process.pid, signal.SIGKILL)
             reached.append(saved_step(broken))

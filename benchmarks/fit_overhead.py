@@ -25,6 +25,8 @@ from torch.nn import functional as F
 import stepwatch as sw
 
 WARM_UP, STEPS, STRETCH = 100, 600, 20
+SETTLING_SECONDS = 20
+"""The meter writes its log twenty times a second at first, and once a second from then on."""
 
 
 class Timed:
@@ -33,25 +35,30 @@ class Timed:
     A machine's speed drifts by more than is to be measured, so each stretch is followed by one of the plain loop.
     """
 
-    def __init__(self):
+    def __init__(self, turns, idle_seconds):
         self.batch = torch.randn(32, 64), torch.randint(10, (32,))
-        self.own_seconds = self.plain_seconds = 0.0
+        self._turns, self._idle_seconds = turns, idle_seconds
+        self.timings = []
+        """For each turn, in microseconds: what the reader adds to a step, and the plain step."""
 
     def __len__(self):
-        return WARM_UP + STEPS + 1
+        return WARM_UP + self._turns * STEPS + 1
 
     def __iter__(self):
         model = mlp()
         optimizer, stretch = sgd(model.parameters()), [self.batch] * STRETCH
+        time.sleep(self._idle_seconds)
         by_hand(model, stretch, optimizer)
         yield from [self.batch] * WARM_UP
-        for _ in range(STEPS // STRETCH):
-            started = time.perf_counter()
-            yield from stretch
-            turned = time.perf_counter()
-            by_hand(model, stretch, optimizer)
-            self.own_seconds += turned - started
-            self.plain_seconds += time.perf_counter() - turned
+        for _ in range(self._turns):
+            own = plain = 0.0
+            for _ in range(STEPS // STRETCH):
+                started = time.perf_counter()
+                yield from stretch
+                turned = time.perf_counter()
+                by_hand(model, stretch, optimizer)
+                own, plain = own + turned - started, plain + time.perf_counter() - turned
+            self.timings.append(((own - plain) / STEPS * 1e6, plain / STEPS * 1e6))
         yield self.batch
 
 
@@ -128,13 +135,12 @@ def lightning(model, batches):
 PEERS = [(fabric, "lightning"), (ignite, "ignite"), (accelerate, "accelerate"), (lightning, "lightning")]
 
 
-def turn(loop):
-    """The microseconds that it adds to a step, those of a plain step, and the weights."""
+def run(loop, turns=1, idle_seconds=0):
+    """The timings, and the weights."""
     torch.manual_seed(0)
-    model, batches = mlp(), Timed()
+    model, batches = mlp(), Timed(turns, idle_seconds)
     loop(model, batches)
-    own, plain = (seconds / STEPS * 1e6 for seconds in (batches.own_seconds, batches.plain_seconds))
-    return own - plain, plain, model[0].weight
+    return batches.timings, model[0].weight
 
 
 def with_interval(values):
@@ -143,25 +149,28 @@ def with_interval(values):
     return f"{median(values):+6.1f} µs ({ordered[outside]:+.1f} to {ordered[-1 - outside]:+.1f})"
 
 
-def main(turns=21):
+def main(turns=13):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     loops = [by_hand, stepwatch, *(loop for loop, package in PEERS if importlib.util.find_spec(package))]
-    expected = turn(by_hand)[2]
+    expected = run(by_hand)[1]
     for loop in loops:
-        assert torch.equal(turn(loop)[2], expected), f"{loop.__name__} trains differently"
-    results = {loop: [] for loop in loops}
+        assert torch.equal(run(loop)[1], expected), f"{loop.__name__} trains differently"
+    timings = {loop.__name__: [] for loop in loops}
     for _ in range(turns):
         for loop in random.sample(loops, len(loops)):
-            results[loop].append(turn(loop))
-    base = median(plain for timed in results.values() for _, plain, _ in timed)
+            timings[loop.__name__] += run(loop)[0]
+    timings["stepwatch, first second"] = timings.pop("stepwatch")
+    timings["stepwatch, settled"] = run(stepwatch, 2 * turns, SETTLING_SECONDS)[0]
+
+    base = median(plain for timed in timings.values() for _, plain in timed)
     print(f"A plain step takes {base:.0f} µs; torch {torch.__version__}, {turns} turns of {STEPS} steps. Added to it:")
-    added = {loop: [extra for extra, _, _ in timed] for loop, timed in results.items()}
-    for loop, extras in added.items():
-        print(f"{loop.__name__:11} {with_interval(extras)}")
-    if fabric in added:
-        print(f"Trainer adds {median(added[stepwatch]) / median(added[fabric]):.2f} of Fabric's (target: at most 0.5)")
+    # Scaled to the usual plain step, since all costs drift with the machine's speed.
+    added = {name: [extra * base / plain for extra, plain in timed] for name, timed in timings.items()}
+    for name, extras in added.items():
+        of_fabric = f", {median(extras) / median(added['fabric']):.2f} of Fabric's" if "fabric" in added else ""
+        print(f"{name:24} {with_interval(extras)}{of_fabric}")
 
 
 if __name__ == "__main__":

@@ -34,6 +34,8 @@ def loss_of(returned: Any) -> Tensor:
 
 def read_loss(returned: Any) -> tuple[Terms, Any, Any]:
     """The named terms, with the one to differentiate first; then the prediction and the target, or None."""
+    if type(returned) is Tensor and not returned.ndim:  # The commonest loss, on every step's path.
+        return {"loss": returned}, None, None
     prediction = target = None
     if isinstance(returned, tuple | list) and returned:
         returned, prediction, target = (*returned, None, None)[:3]

@@ -31,7 +31,7 @@ class Placement:
         self._channels_last = settings.channels_last
         # Copies to MPS may outlive their source, and copies to the host would be read too early.
         self._non_blocking = device.type in ("cuda", "xpu")
-        self._as_on_host = device.type == "cpu" and self._cast is None and not self._channels_last
+        self.as_on_host = device.type == "cpu" and self._cast is None and not self._channels_last
 
     def module(self, module: nn.Module) -> None:
         if len({parameter.device for parameter in module.parameters() if not parameter.is_cpu}) > 1:
@@ -48,7 +48,7 @@ class Placement:
 
     def batch(self, batch: Any) -> Any:
         kind = type(batch)
-        if self._as_on_host and (kind is list or kind is tuple):  # The commonest batch, on every step's path.
+        if self.as_on_host and (kind is list or kind is tuple):  # The commonest batch, on every step's path.
             for part in batch:
                 if type(part) is not Tensor or not part.is_cpu:
                     break

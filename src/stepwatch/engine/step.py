@@ -117,7 +117,8 @@ class Step:
     def _forward_and_backward(self, batch: Any, share: Weight) -> Terms:
         lap, placement = self.lap, self.placement
         batch = placement.batch(batch)
-        lap("data")
+        if not placement.as_on_host:  # Otherwise nothing was moved, and the lap would cost more than it times.
+            lap("data")
         if placement.mixed:
             with placement.autocast():
                 returned = self._run(batch)
@@ -131,7 +132,7 @@ class Step:
         del returned, prediction, target  # Backward can then free them, as it would in a plain loop.
 
         loss = next(iter(terms.values()))
-        if isinstance(share, Tensor) or share != 1:
+        if type(share) is Tensor or share != 1:
             loss = loss * share
         if self.scaler is not None:
             loss = loss * self.scaler.scale
