@@ -8,26 +8,29 @@ __version__ = "0.1.0"
 # Imported on first use, so that `import stepwatch` and `--help` never wait for torch.
 _HOMES = {
     "BenchResult": "records.bench",
-    "BenchSummary": "experiments.bench",
+    "BenchSummary": "views.results",
     "ClassificationLoss": "engine.classification",
-    "CompareSummary": "experiments.compare",
+    "CompareSummary": "views.results",
     "Count": "measure.counting",
     "Ensemble": "engine.ensemble",
     "FlopCount": "records.flops",
     "Hook": "engine.hooks",
     "Meter": "measure.meter",
     "NonFiniteError": "records.fit",
+    "Report": "experiments.report",
     "Settings": "records.settings",
     "Trainer": "engine.trainer",
     "TrainingError": "records.fit",
     "TrainingState": "engine.hooks",
-    "TuneSummary": "experiments.tune",
+    "TrainingSummary": "views.results",
+    "TuneSummary": "views.results",
     "UsageError": "records.errors",
     "Workload": "engine.workload",
     "bench": "experiments.bench",
     "compare": "experiments.compare",
     "count_flops": "measure.flops",
     "mean_loss": "engine.several",
+    "report": "experiments.report",
     "tune": "experiments.tune",
 }
 __all__ = [
@@ -41,10 +44,12 @@ __all__ = [
     "Hook",
     "Meter",
     "NonFiniteError",
+    "Report",
     "Settings",
     "Trainer",
     "TrainingError",
     "TrainingState",
+    "TrainingSummary",
     "TuneSummary",
     "UsageError",
     "Workload",
@@ -52,6 +57,7 @@ __all__ = [
     "compare",
     "count_flops",
     "mean_loss",
+    "report",
     "tune",
 ]
 
@@ -62,9 +68,10 @@ if TYPE_CHECKING:
     from stepwatch.engine.several import mean_loss
     from stepwatch.engine.trainer import Trainer
     from stepwatch.engine.workload import Workload
-    from stepwatch.experiments.bench import BenchSummary, bench
-    from stepwatch.experiments.compare import CompareSummary, compare
-    from stepwatch.experiments.tune import TuneSummary, tune
+    from stepwatch.experiments.bench import bench
+    from stepwatch.experiments.compare import compare
+    from stepwatch.experiments.report import Report, report
+    from stepwatch.experiments.tune import tune
     from stepwatch.measure.counting import Count
     from stepwatch.measure.flops import count_flops
     from stepwatch.measure.meter import Meter
@@ -73,6 +80,7 @@ if TYPE_CHECKING:
     from stepwatch.records.fit import NonFiniteError, TrainingError
     from stepwatch.records.flops import FlopCount
     from stepwatch.records.settings import Settings
+    from stepwatch.views.results import BenchSummary, CompareSummary, TrainingSummary, TuneSummary
 else:
 
     def __getattr__(name: str) -> object:

@@ -40,7 +40,7 @@ def test_tables_are_joined_on_model_and_size(stepwatch_command):
         Path(name).write_text(text)
     outcome = stepwatch_command("compare", *names, "--fail-if-slower", 3)
     summary = outcome.summary
-    assert [(row["model"], row["img_size"]) for row in summary["rows"]] == [("a", 224), ("a", 288), ("b", 224)]
+    assert [(row["model"], row["img_size"]) for row in summary["models"]] == [("a", 224), ("a", 288), ("b", 224)]
     assert summary["speedup"] == pytest.approx((8 * 2 * 0.5) ** (1 / 3))
     assert (summary["speedup_low"], summary["verdict"], summary["gate"], outcome.status) == (
         None,

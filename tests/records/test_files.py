@@ -18,8 +18,8 @@ from stepwatch.records.model_list import read_model_list
 from stepwatch.records.run import Run
 from stepwatch.records.trials import TRIALS, Trial
 from stepwatch.records.workloads import parse_model_kwargs
-from stepwatch.views.bench import render_bench
 from stepwatch.views.numbers import duration, number, size
+from stepwatch.views.results import BenchSummary, displayed
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -148,7 +148,7 @@ def test_users_text_stays_text():
     assert json.loads(f"--result\n{timm_rows.as_json(rows, False)}".split("--result")[-1])["error"] == failed.error
     summary = msgspec.json.decode((SAMPLES / "bench-v1/summary.json").read_bytes(), type=Summary)
     summary.results.append(failed)
-    assert "\\x1b[2J [red]" in render_bench(summary)
+    assert "\\x1b[2J [red]" in str(displayed(summary, BenchSummary))
 
 
 def test_a_stored_run_of_version_1_opens_whole():
@@ -158,7 +158,7 @@ def test_a_stored_run_of_version_1_opens_whole():
     result = msgspec.to_builtins(result_of(trials))
     for key, value in stored["results"][1].items():
         assert result[key] == pytest.approx(value) or key in ("peak_flops_per_sec", "peak_source", "utilisation")
-    assert "Samples/s" in render_bench(msgspec.convert(stored, Summary))
+    assert "Samples/s" in str(msgspec.convert(stored, BenchSummary))
 
 
 def test_stored_settings_of_version_1_open_whole():

@@ -1,24 +1,19 @@
-"""Saved results of any kind, in one shape."""
+"""Saved results in the one shape that a comparison needs."""
 
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
-from stepwatch.analysis.training import summarize
+from stepwatch.analysis.opening import open_results
 from stepwatch.records import bench
 from stepwatch.records.environment import Environment
 from stepwatch.records.errors import UsageError
-from stepwatch.records.files import read_text
-from stepwatch.records.run import FORMAT_VERSION, MANIFEST, SUMMARY, Run, check_version
+from stepwatch.records.run import MANIFEST
 from stepwatch.records.settings import Settings
-from stepwatch.records.tables import conditions_in_name, read_csv_table, read_json_table
+from stepwatch.records.tables import TimmTable
 from stepwatch.records.training import TrainingSummary
 
 _SUFFIXES = (".csv", ".tsv", ".json", ".txt", ".xlsx", ".xls", ".ods")
-_TRAINING_COMMANDS = ("watch", "fit", "meter")
 
 
 @dataclass(frozen=True)
@@ -43,33 +38,13 @@ def is_saved(word: object) -> bool:
 
 
 def read_saved(path: Path) -> Saved:
-    label, path = str(path), path.expanduser()
-    if path.is_dir() or path.name == MANIFEST:
-        run = Run.open(path if path.is_dir() else path.parent)
-        if run.manifest.command in _TRAINING_COMMANDS:
-            return _of_training(label, summarize(run))
-        path = run.folder / SUMMARY
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods") and path.exists():
-        raise UsageError(f"{path} is a workbook. Save its sheet as CSV.")
-    text = read_text(path, "result file")
-    if not text.lstrip().startswith(("{", "[")):
-        return Saved(label, read_csv_table(text, path), conditions_in_name(path), is_table=True)
-    try:
-        value = msgspec.json.decode(text)
-        if not (isinstance(value, dict) and "command" in value):
-            return Saved(label, read_json_table(value, path), conditions_in_name(path), is_table=True)
-        return _of_summary(label, value, path)
-    except (msgspec.MsgspecError, RecursionError) as error:
-        raise UsageError(f"{path} is damaged: {error}.") from None
-
-
-def _of_summary(label: str, fields: dict[str, Any], path: Path) -> Saved:
-    check_version(fields.get("format_version"), FORMAT_VERSION, path)
-    if fields["command"] in _TRAINING_COMMANDS:
-        return _of_training(label, msgspec.convert(fields, TrainingSummary))
-    if fields["command"] != "bench":
-        raise UsageError(f"{label} is a run of {fields['command']}. Compare runs of bench, watch, fit or a Meter.")
-    summary = msgspec.convert(fields, bench.Summary)
+    label, summary = str(path), open_results(path).summary
+    if isinstance(summary, TimmTable):
+        return Saved(label, summary.results, summary.conditions, is_table=True)
+    if isinstance(summary, TrainingSummary):
+        return _of_training(label, summary)
+    if not isinstance(summary, bench.Summary):
+        raise UsageError(f"{label} is a run of {summary.command}. Compare runs of bench, watch, fit or a Meter.")
     settings = {
         name: str(value) for name, value in (asdict(Settings()) | summary.settings).items() if name != "tuned_on"
     }

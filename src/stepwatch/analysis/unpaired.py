@@ -44,7 +44,7 @@ def compare_saved(a: Saved, b: Saved, *, options: CompareOptions) -> Summary:
         fail_if_slower_percent=options.fail_if_slower,
         gate=gate_of([overall, *rows], options.fail_if_slower),
         arms=[Arm(letter="A", label=a.label), Arm(letter="B", label=b.label)],
-        rows=sorted(rows, key=lambda row: -(row.speedup or 0)),
+        models=sorted(rows, key=lambda row: -(row.speedup or 0)),
         only_in_a=only[0],
         only_in_b=only[1],
         notes=_notes(a, b, pairs, has_interval=overall.speedup_low is not None),

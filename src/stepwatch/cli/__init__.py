@@ -16,6 +16,7 @@ COMMANDS = {
     "compare": "Did a change help? Two workloads, settings, git revisions or saved results.",
     "tune": "What makes a workload or a script faster without spoiling the result?",
     "fit": "Train a workload, with validation and checkpoints, on one rank or many.",
+    "report": "Show saved results in the terminal, or as Markdown, CSV or one HTML file.",
 }
 
 

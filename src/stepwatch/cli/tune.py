@@ -8,7 +8,6 @@ from cyclopts import Parameter
 from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, settings_from
 from stepwatch.cli.workload_flags import ModelKwargs, WorkloadFlags, options_from, spell_out
 from stepwatch.records.errors import UsageError
-from stepwatch.records.secrets import without_secrets
 from stepwatch.records.tune import TuneOptions
 
 TuneFlags = flags_of(TuneOptions, "Tuning")
@@ -49,7 +48,7 @@ def tune(
             options,
             options_from(workload, model_kwargs),
             settings_from(settings, setting),
-            without_secrets(["tune", *typed]),
+            ["tune", *typed],
         )
     except Interrupted as interrupt:
         print(interrupt.summary)

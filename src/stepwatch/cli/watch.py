@@ -22,7 +22,6 @@ from stepwatch.records.errors import UsageError
 from stepwatch.records.files import check_writable, write_atomically
 from stepwatch.records.options import check_number
 from stepwatch.records.run import SUMMARY, Run, to_json
-from stepwatch.records.secrets import without_secrets
 from stepwatch.records.settings import Settings
 from stepwatch.records.training import TrainingSummary
 from stepwatch.views.live import live_view, status_lines
@@ -77,7 +76,7 @@ def run(arguments: list[str]) -> int:
         check_injectable(applied or Settings())
         command = command_for(theirs)
         return _watch(
-            Run.create("watch", out, arguments=without_secrets(["watch", *arguments])),
+            Run.create("watch", out, arguments=["watch", *arguments]),
             command,
             trace,
             applied,

@@ -32,6 +32,7 @@ from stepwatch.records.fit import FitOptions
 from stepwatch.records.run import Run
 from stepwatch.records.settings import Settings
 from stepwatch.records.training import TrainingSummary
+from stepwatch.views import results
 
 
 class Trainer:
@@ -106,7 +107,7 @@ class Trainer:
         log_every: int | None = None,
         tensorboard: bool = False,
         quiet: bool = False,
-    ) -> TrainingSummary:
+    ) -> results.TrainingSummary:
         """Train until the first limit is reached. `epochs` and `steps` count from the run's very start.
 
         Each argument means what the flag of `stepwatch fit` with its name does. A later call goes on from here.
@@ -136,7 +137,7 @@ class Trainer:
             print(f"Saved in {self.folder}", file=sys.stderr)
         if interrupted:
             self._signals.pass_on()
-        return summary
+        return results.displayed(summary, results.TrainingSummary)
 
 
 def train(

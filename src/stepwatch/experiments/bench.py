@@ -13,27 +13,17 @@ from stepwatch.experiments.checks import modules_to_preload
 from stepwatch.experiments.sweep import Sweep
 from stepwatch.experiments.workers import Workers
 from stepwatch.records import timm_rows
-from stepwatch.records.bench import PROFILES, BenchOptions, Summary
+from stepwatch.records.bench import PROFILES, BenchOptions
 from stepwatch.records.errors import UsageError
 from stepwatch.records.files import is_stream, write_atomically
 from stepwatch.records.run import FORMAT_VERSION, MANIFEST, Run, as_stored
 from stepwatch.records.settings import Settings
 from stepwatch.records.workloads import name_workload
-from stepwatch.views.bench import render_bench
 from stepwatch.views.bench_progress import SweepProgress
+from stepwatch.views.results import BenchSummary
 
 DEFAULT_WORKLOAD = "demo:cnn"
 _MAX_INTERPRETERS = 6
-
-
-class BenchSummary(Summary, kw_only=True):
-    """The keys of summary.json as attributes. It prints as the command does."""
-
-    def __str__(self) -> str:
-        return render_bench(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
 
 
 def bench(

@@ -36,20 +36,12 @@ from stepwatch.records.options import flag_name
 from stepwatch.records.run import Run
 from stepwatch.records.settings import Settings
 from stepwatch.records.workloads import WorkloadOptions
-from stepwatch.views.compare import compare_markdown, progress_line, render_compare
+from stepwatch.views.blocks import as_markdown
+from stepwatch.views.compare import compare_blocks, progress_line
+from stepwatch.views.results import CompareSummary, displayed
 from stepwatch.views.status import StatusLine
 
 _FOR_SAVED_RESULTS = {"bench", "margin", "fail_if_slower", "out", "json", "markdown"}
-
-
-class CompareSummary(Summary, kw_only=True):
-    """The keys of summary.json as attributes. It prints as the command does."""
-
-    def __str__(self) -> str:
-        return render_compare(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
 
 
 def compare(
@@ -89,7 +81,7 @@ def run_compare(
         _check_saved(sides, options, workload_options.given() | settings.changes().keys())
         found = compare_saved(*(read_saved(Path(each)) for each in sides.workloads), options=options)
         run = Run.create("compare", options.out, arguments=arguments)
-        return _save(CompareSummary(**msgspec.structs.asdict(found)), run, options)
+        return _save(displayed(found, CompareSummary), run, options)
     with ExitStack() as stack:
         status = stack.enter_context(StatusLine())
         lineup = Lineup(sides, options, workload_options, settings, stack)
@@ -207,5 +199,5 @@ def _save(summary: CompareSummary, run: Run, options: CompareOptions) -> Compare
         summary, also_to=options.json if is_last or not (options.json and is_stream(options.json)) else None
     )
     if options.markdown is not None and is_last:
-        write_atomically(options.markdown, compare_markdown(summary))
+        write_atomically(options.markdown, as_markdown(compare_blocks(summary)))
     return summary

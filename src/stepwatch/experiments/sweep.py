@@ -18,7 +18,8 @@ from stepwatch.records.bench import PROFILES, BenchResult, parse_bytes
 from stepwatch.records.errors import UsageError
 from stepwatch.records.flops import Peak
 from stepwatch.records.messages import Failure
-from stepwatch.records.run import Run
+from stepwatch.records.run import Run, as_stored
+from stepwatch.records.secrets import scrubbed
 from stepwatch.records.trials import TRIALS, Measurement, Schedule, Trial, TrialOrder
 from stepwatch.views.bench_progress import SweepProgress
 
@@ -56,7 +57,7 @@ class Sweep:
             worked = False
             while attempt := self._next_attempt(row):
                 trial = self._try(row, *attempt)
-                self._run.append(TRIALS, trial)
+                self._run.append(TRIALS, as_stored(trial))
                 self._remember(trial)
                 self._update_result(row)
                 save()
@@ -177,7 +178,7 @@ class Sweep:
     def _keep_output(self, title: str, output: bytes) -> None:
         if output:
             with (self._run.folder / OUTPUT_LOG).open("ab") as log:
-                log.write(f"== {title}\n".encode() + output)
+                log.write(scrubbed(f"== {title}\n{output.decode(errors='replace')}").encode())
 
     def _remember(self, trial: Trial) -> None:
         key = trial.workload, trial.source_digest, trial.mode, trial.batch_size_asked, trial.ranks

@@ -29,27 +29,21 @@ from stepwatch.records.flops import Peak
 from stepwatch.records.messages import Failure
 from stepwatch.records.run import Run
 from stepwatch.records.settings import Settings
-from stepwatch.records.tune import TUNED_FILE, Summary, TuneOptions, TuneTrial
+from stepwatch.records.tune import TUNED_FILE, TuneOptions, TuneTrial
 from stepwatch.records.workloads import WorkloadOptions
+from stepwatch.views.results import TuneSummary
 from stepwatch.views.status import StatusLine
-from stepwatch.views.tune import SCRIPT_NOTICE, render_tune, settings_file, trial_line
+from stepwatch.views.tune import SCRIPT_NOTICE, settings_file, trial_line
 
 _MOST_INTERPRETERS = 5
 _MOST_CONFIRMING_SHARE = 0.4
 _PEAK_SECONDS = 2
 # The order of a set of strings, and so many a vocabulary, follows the hash seed.
 _SEEDED_ALIKE = {"PYTHONHASHSEED": "0"}
-_LAST_RESORTS = [{"grad_checkpointing": True}, *({"micro_batches": count} for count in (2, 4, 8, 16, 32))]
-
-
-class TuneSummary(Summary, kw_only=True):
-    """The keys of summary.json as attributes. It prints as the command does."""
-
-    def __str__(self) -> str:
-        return render_tune(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+_LAST_RESORTS: list[dict[str, Any]] = [
+    {"grad_checkpointing": True},
+    *({"micro_batches": count} for count in (2, 4, 8, 16, 32)),
+]
 
 
 def tune(

@@ -20,7 +20,7 @@ def calm_torch() -> None:
 
     def without_dropout(*args: Any, **kwargs: Any) -> Tensor:
         if len(args) > _DROPOUT_P:
-            return attend(*args[:_DROPOUT_P], 0.0, *args[_DROPOUT_P + 1 :], **kwargs)  # type: ignore[call-overload]
+            return attend(*args[:_DROPOUT_P], 0.0, *args[_DROPOUT_P + 1 :], **kwargs)  # type: ignore[call-arg]
         return attend(*args, **{**kwargs, "dropout_p": 0.0})
 
     F.scaled_dot_product_attention = without_dropout

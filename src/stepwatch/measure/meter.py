@@ -40,7 +40,7 @@ from stepwatch.records.errors import UsageError, choose
 from stepwatch.records.options import check_number
 from stepwatch.records.run import Run
 from stepwatch.records.steplog import EVALUATION, PHASES, Loader, Start, Totals
-from stepwatch.records.training import TrainingSummary
+from stepwatch.views.results import TrainingSummary, displayed
 
 _PHASES = frozenset(PHASES)
 _UNKNOWN = Count(None)
@@ -197,7 +197,7 @@ class Meter:
         if self._owns_run and self._log.start.rank == 0:
             with suppress(OSError):  # The logbook has already warned of a full disk.
                 self._log.run.write_summary(summary)
-        return summary
+        return displayed(summary, TrainingSummary)
 
     def close(self) -> None:
         """End the run, and save its summary. This happens by itself when the process ends."""

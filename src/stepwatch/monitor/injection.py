@@ -56,7 +56,7 @@ class Injection:
             return module._call_impl(*args, **kwargs)
 
         self._compiled = functools.cache(
-            lambda: torch.compile(call, backend=settings.torchcompile, mode=settings.torchcompile_mode)
+            lambda: torch.compile(call, backend=str(settings.torchcompile), mode=settings.torchcompile_mode)
         )
 
         def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

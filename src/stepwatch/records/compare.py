@@ -165,7 +165,7 @@ class Summary(Change, kw_only=True):
     elapsed_sec: float | None = None
     ending: Ending | None = None
     """None while it goes on, and for saved results."""
-    rows: list[RowChange] = []
+    models: list[RowChange] = []
     only_in_a: list[str] = []
     only_in_b: list[str] = []
     notes: list[str] = []

@@ -12,6 +12,7 @@ import msgspec
 
 from stepwatch.records.errors import UsageError
 from stepwatch.records.files import check_writable, write_atomically
+from stepwatch.records.secrets import encoded, without_secrets
 
 FORMAT_VERSION = 1
 RUNS_HOME = Path(".stepwatch")
@@ -55,7 +56,7 @@ class Run:
             format_version=FORMAT_VERSION,
             command=command,
             started=datetime.now(UTC).isoformat(timespec="milliseconds"),
-            arguments=arguments,
+            arguments=arguments and without_secrets(arguments),
             request=as_stored(request or {}),
         )
         write_atomically(out / MANIFEST, to_json(manifest))
@@ -130,12 +131,12 @@ def check_version(found: object, newest: int, path: object) -> None:
 
 
 def to_json(value: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+    return msgspec.json.format(encoded(value), indent=2) + b"\n"
 
 
 def as_stored(value: object) -> Any:
     """`value` as it reads back from JSON, so that it can be compared with a stored one."""
-    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=repr))
+    return msgspec.json.decode(encoded(value))
 
 
 def runs_home() -> Path:

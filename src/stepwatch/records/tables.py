@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ _NAMED = re.compile(r"benchmark-(?:infer|train)-(\w+)-(n[chw]{3})-pt(\d+)-(cu\d+
 
 _Row = tuple[str, dict[str, str]]
 """Where it stands, and its cells by column."""
+
+
+@dataclass(frozen=True)
+class TimmTable:
+    results: list[BenchResult]
+    conditions: dict[str, str]
 
 
 def read_csv_table(text: str, path: Path) -> list[BenchResult]:

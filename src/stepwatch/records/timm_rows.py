@@ -55,9 +55,13 @@ def as_json(rows: Sequence[Row], is_sweep: bool) -> str:
 def as_csv(rows: Sequence[Row]) -> str:
     fullest_first = sorted(rows, key=lambda row: ("error" in row, -len(row)))
     columns = dict.fromkeys(name for row in fullest_first for name in row)
+    return inert_csv(rows, sorted(columns, key=lambda name: name == "error"))
+
+
+def inert_csv(rows: Sequence[Row], columns: Sequence[str]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, sorted(columns, key=lambda name: name == "error"))
-    writer.writeheader()
+    writer = csv.DictWriter(text, columns)
+    writer.writerow({name: _inert(name) for name in columns})
     writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 

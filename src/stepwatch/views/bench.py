@@ -6,19 +6,20 @@ from dataclasses import asdict
 
 from stepwatch.records.bench import PROFILES, BenchResult, Summary
 from stepwatch.records.settings import Settings
+from stepwatch.records.tables import TimmTable
+from stepwatch.views.blocks import Block, Code, Table
 from stepwatch.views.numbers import UNKNOWN, duration, flop_rate, number, percent, size
-from stepwatch.views.text import aligned, printable
 
 Figure = tuple[str, Callable[[BenchResult], str]]
 _BAR_WIDTH = 12
 
 
-def render_bench(summary: Summary) -> str:
+def bench_blocks(summary: Summary) -> list[Block]:
     done = [result for result in summary.results if result.error is None]
     is_one = len({(result.workload, result.batch_size_asked) for result in summary.results}) == 1
     detail = bool(summary.options.get("detail"))
     if not done:
-        body = []
+        body: list[Block] = []
     elif done[0].mode in PROFILES:
         body = _profiles(done, modules=is_one or detail)
     elif is_one:
@@ -26,8 +27,40 @@ def render_bench(summary: Summary) -> str:
     else:
         by_mode = {mode: [result for result in done if result.mode == mode] for mode in ("inference", "train")}
         body = [_table(results, detail) for results in by_mode.values() if results]
-    blocks = [*body, _remarks(summary, named=not is_one), _conditions(summary, done)]
-    return printable("\n\n".join("\n".join(lines) for lines in blocks if lines))
+    return [*body, _remarks(summary, named=not is_one), _conditions(summary, done)]
+
+
+def table_blocks(table: TimmTable) -> list[Block]:
+    by_mode = [
+        [each for each in table.results if each.mode == mode and not each.error] for mode in ("inference", "train")
+    ]
+    failures = dict.fromkeys(f"FAILED {each.workload}: {each.error}" for each in table.results if each.error)
+    named = ", ".join(f"{name} {value}" for name, value in table.conditions.items())
+    conditions = [f"Going by the file's name: {named}."] if named else []
+    return [
+        *(_table(results, detail=False) for results in by_mode if results),
+        [*failures, *conditions, "Single figures have no interval."],
+    ]
+
+
+def bench_answer(results: Sequence[BenchResult]) -> str:
+    done = [result for result in results if result.error is None]
+    failed = len({result.workload for result in results if result.error})
+    sentences = []
+    for mode, verb in (("train", "trains"), ("inference", "infers")):
+        if timed := [result for result in done if result.mode == mode and result.samples_per_sec]:
+            best = max(timed, key=lambda result: result.samples_per_sec or 0)
+            certainty = "" if best.samples_per_sec_low is None else f" (95% interval {_interval(best)})"
+            place = (
+                f" and batch {best.batch_size}, the highest of {len(timed):,} results"
+                if len(timed) > 1 and best.batch_size
+                else ""
+            )
+            sentences.append(f"{best.workload} {verb} at {_rate(best)} samples/s{certainty}{place}.")
+    if not sentences and done:
+        most = max(done, key=lambda result: result.gmacs or 0)
+        sentences.append(f"{_title([most])}{f', the most of {len(done):,}' * (len(done) > 1)}.")
+    return " ".join([*sentences, *[f"{failed:,} failed."] * bool(failed)]) or "Nothing has been measured yet."
 
 
 def _title(results: Sequence[BenchResult]) -> str:
@@ -39,7 +72,7 @@ def _title(results: Sequence[BenchResult]) -> str:
     return f"{name}: {', '.join(parts)}"
 
 
-def _side_by_side(results: Sequence[BenchResult]) -> list[str]:
+def _side_by_side(results: Sequence[BenchResult]) -> Table:
     figures: list[Figure] = [
         ("Batch size", _batch),
         ("Samples/s", _rate),
@@ -62,10 +95,10 @@ def _side_by_side(results: Sequence[BenchResult]) -> list[str]:
         ("  of peak", lambda r: percent(r.utilisation)),
     ]
     rows = [[title, *map(figure, results)] for title, figure in _known(figures, results)]
-    return aligned([["", *(result.mode.capitalize() for result in results)], *rows])
+    return Table([["", *(result.mode.capitalize() for result in results)], *rows])
 
 
-def _table(results: list[BenchResult], detail: bool) -> list[str]:
+def _table(results: list[BenchResult], detail: bool) -> Table:
     best: dict[str, float] = defaultdict(float)
     for result in results:
         best[result.workload] = max(best[result.workload], result.samples_per_sec or 0)
@@ -90,7 +123,7 @@ def _table(results: list[BenchResult], detail: bool) -> list[str]:
             ("Optimizer", lambda r: _ms(r.optimizer_ms)),
         ]
     figures += [("Compiling", lambda r: duration(r.compile_sec)), ("Memory", lambda r: size(r.peak_memory_bytes))]
-    several_sizes = len(best) < len(results)
+    several_sizes = len({(result.workload, _shape(result)) for result in results}) < len(results)
     if several_sizes:
         figures.append(
             ("Speed", lambda r: "#" * round(_BAR_WIDTH * (r.samples_per_sec or 0) / (best[r.workload] or 1)))
@@ -100,7 +133,7 @@ def _table(results: list[BenchResult], detail: bool) -> list[str]:
     return _columns(figures, results, last_left=several_sizes)
 
 
-def _profiles(results: list[BenchResult], *, modules: bool) -> list[list[str]]:
+def _profiles(results: list[BenchResult], *, modules: bool) -> list[Block]:
     results.sort(key=lambda result: -(result.gmacs or 0))
     figures: list[Figure] = [
         ("Per sample", lambda r: r.workload),
@@ -110,17 +143,17 @@ def _profiles(results: list[BenchResult], *, modules: bool) -> list[list[str]]:
         ("Activations", lambda r: _count(r.macts and r.macts * 1e6, 4)),
         ("Training step", _training_flops),
     ]
-    blocks = [_columns(figures, results)]
+    blocks: list[Block] = [_columns(figures, results)]
     for result in results if modules else ():
         if result.profile is not None:
-            blocks.append([f"{result.workload}, batch of {result.batch_size}:", result.profile.table()])
+            blocks.append(Code(f"{result.workload}, batch of {result.batch_size}:\n{result.profile.table()}"))
     return blocks
 
 
-def _columns(figures: list[Figure], results: Sequence[BenchResult], *, last_left: bool = False) -> list[str]:
+def _columns(figures: list[Figure], results: Sequence[BenchResult], *, last_left: bool = False) -> Table:
     figures = _known(figures, results)
     rows = [[title for title, _ in figures], *([figure(result) for _, figure in figures] for result in results)]
-    return aligned(rows, left=(0, len(figures) - 1) if last_left else (0,))
+    return Table(rows, left=(0, len(figures) - 1) if last_left else (0,))
 
 
 def _known(figures: list[Figure], results: Sequence[BenchResult]) -> list[Figure]:
@@ -141,7 +174,7 @@ def _remarks(summary: Summary, *, named: bool) -> list[str]:
             about[note].append(row)
     everything = len(summary.results) - len(failures)
     notes = [note if len(rows) == everything else f"{', '.join(rows)}: {note}" for note, rows in about.items()]
-    unfinished = [] if summary.complete else ["Interrupted. Run the same command with --resume to finish."]
+    unfinished = [] if summary.complete else ["Not finished. If it has stopped, run the same command with --resume."]
     return notes + failures + unfinished
 
 
@@ -161,7 +194,7 @@ def _conditions(summary: Summary, done: Sequence[BenchResult]) -> list[str]:
     parts = [environment.device_name or environment.device or "", f"torch {environment.torch}"]
     timed = [result for result in done if result.steps]
     if not timed:
-        return [f"Saved in {summary.folder}"]
+        return []
     if on_host:
         parts.insert(1, f"{timed[0].threads} thread{'s' * (timed[0].threads != 1)}")
     parts.append(summary.settings["precision"])
@@ -176,7 +209,7 @@ def _conditions(summary: Summary, done: Sequence[BenchResult]) -> list[str]:
     memory = "Memory is the whole process's." if on_host else "Memory is the device's."
     peaks = [result for result in timed if result.peak_flops_per_sec]
     peak = f" Peak: {flop_rate(peaks[0].peak_flops_per_sec)} ({peaks[0].peak_source})." if peaks else ""
-    return [", ".join(parts), f"{method} {memory}{peak}", f"Saved in {summary.folder}"]
+    return [", ".join(parts), f"{method} {memory}{peak}"]
 
 
 def _relative_error(result: BenchResult) -> float:

@@ -1,10 +1,16 @@
-"""A result as paragraphs and tables, which can be set as plain text or as Markdown."""
+"""A result as paragraphs and tables, which can be set as plain text, Markdown or HTML."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stepwatch.views.charts import Chart
 from stepwatch.views.text import aligned, printable
+
+
+@dataclass(frozen=True)
+class Section:
+    text: str
 
 
 @dataclass(frozen=True)
@@ -24,24 +30,38 @@ class Code:
     text: str
 
 
-Block = Headline | Table | Code | Sequence[str]
-"""A sequence is of remarks, one a line."""
+Block = Section | Headline | Table | Code | Chart | Sequence[str]
+"""A sequence is of remarks, one a line. Charts show in HTML alone."""
 
 
 def as_text(blocks: Sequence[Block]) -> str:
-    def lines(block: Block) -> Sequence[str]:
-        if isinstance(block, Table):
-            return aligned([[" ".join(cell.splitlines()) for cell in row] for row in block.rows], block.left)
-        return [block.text.rstrip()] if isinstance(block, Headline | Code) else block
-
-    return printable("\n\n".join("\n".join(lines(block)) for block in blocks if block))
+    return printable("\n\n".join(filter(None, map(_text, blocks))))
 
 
 def as_markdown(blocks: Sequence[Block]) -> str:
-    return "\n\n".join(_markdown(block) for block in blocks if block) + "\n"
+    return "\n\n".join(filter(None, map(_markdown, blocks))) + "\n"
+
+
+def _text(block: Block) -> str:
+    if isinstance(block, Table):
+        rows = [[" ".join(cell.splitlines()) for cell in row] for row in block.rows if any(row)]
+        return "\n".join(aligned(rows, block.left))
+    if isinstance(block, Section):
+        return f"== {block.text}"
+    return (
+        block.text.rstrip()
+        if isinstance(block, Headline | Code)
+        else ""
+        if isinstance(block, Chart)
+        else "\n".join(block)
+    )
 
 
 def _markdown(block: Block) -> str:
+    if isinstance(block, Chart):
+        return ""
+    if isinstance(block, Section):
+        return f"## {_escaped(block.text)}"
     if isinstance(block, Headline):
         return f"**{_escaped(block.text)}**"
     if isinstance(block, Code):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from stepwatch.records.bench import BenchResult
 from stepwatch.records.compare import ArmChange, Change, RowChange, Summary
-from stepwatch.views.blocks import Block, Code, Headline, Table, as_markdown, as_text
+from stepwatch.views.blocks import Block, Code, Headline, Table
 from stepwatch.views.numbers import UNKNOWN, duration, number, size
 
 _LARGEST_CHANGES = 10
@@ -16,14 +16,6 @@ _ENDINGS = {
     "interrupted": "Interrupted, so the interval is wider.",
     "edited": "Stopped early: your code was edited meanwhile. The figures are for the code as it was at the start.",
 }
-
-
-def render_compare(summary: Summary) -> str:
-    return as_text([*compare_blocks(summary), [f"Saved in {summary.folder}"] if summary.folder else []])
-
-
-def compare_markdown(summary: Summary) -> str:
-    return as_markdown(compare_blocks(summary))
 
 
 def compare_blocks(summary: Summary) -> list[Block]:
@@ -85,7 +77,11 @@ def _verdict(letter: str, change: Change, margin: float) -> str:
 
 def _saved_verdict(summary: Summary) -> str:
     verdict = _verdict("B", summary, summary.margin_percent)
-    return verdict if len(summary.rows) == 1 else f"{verdict} That is the geometric mean of {len(summary.rows):,} rows."
+    return (
+        verdict
+        if len(summary.models) == 1
+        else f"{verdict} That is the geometric mean of {len(summary.models):,} rows."
+    )
 
 
 def _figures(summary: Summary) -> Table:
@@ -161,7 +157,7 @@ def _method(summary: Summary) -> list[str]:
 
 
 def _rows(summary: Summary) -> list[Block]:
-    rows = summary.rows
+    rows = summary.models
     if len(rows) <= 2 * _LARGEST_CHANGES:
         return [_row_table("Model", rows)]
     gains = [row for row in rows[:_LARGEST_CHANGES] if (row.speedup or 1) > 1]

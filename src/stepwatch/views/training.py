@@ -4,13 +4,13 @@ import textwrap
 from pathlib import Path
 
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from stepwatch.records.steplog import PHASES
 from stepwatch.records.training import Finding, TrainingSummary
+from stepwatch.views.blocks import Block, Headline, Table
 from stepwatch.views.numbers import UNKNOWN, duration, flop_rate, number, percent, size
+from stepwatch.views.text import aligned, printable
 
 MAX_RANK_ROWS = 16
 
@@ -22,13 +22,33 @@ def print_summary(summary: TrainingSummary, console: Console) -> None:
         for label, text in _rows(summary):
             console.print(Text.assemble((f"  {label:<11}", "dim"), text), soft_wrap=True)
         if len(summary.ranks) > 1:
-            console.print(Padding.indent(_rank_table(summary), 2))
+            console.print(
+                Text("\n".join(f"  {line}" for line in aligned(_rank_rows(summary), left=()))), soft_wrap=True
+            )
         if summary.measured_steps and not summary.findings:
             console.print(Text("No findings.", style="green"))
     for finding in summary.findings:
         _print_finding(finding, console)
     for note in summary.notes:
-        console.print(Text(f"Note: {note}", style="dim" if summary.steps else ""), soft_wrap=True)
+        console.print(Text(f"Note: {printable(note)}", style="dim" if summary.steps else ""), soft_wrap=True)
+
+
+def training_blocks(summary: TrainingSummary) -> list[Block]:
+    kinds = ", ".join(dict.fromkeys(finding.kind for finding in summary.findings))
+    verdict = f"Found: {kinds}." if kinds else "No findings." if summary.measured_steps else ""
+    failed = [f"The script ended with status {summary.exit_status}."] if summary.exit_status else []
+    if not summary.steps:
+        return [Headline("No steps were recorded."), [*failed, *summary.notes]]
+    return [
+        Headline(f"{_headline(summary)}. {verdict}".strip()),
+        [
+            f"{finding.kind}{_details(finding)}: {finding.message} Next: {finding.advice}"
+            for finding in summary.findings
+        ],
+        Table([["", ""], *([label, text.strip()] for label, text in _rows(summary))], left=(0, 1)),
+        Table(_rank_rows(summary), left=()) if len(summary.ranks) > 1 else [],
+        [*failed, *summary.notes],
+    ]
 
 
 def phase_text(shares: dict[str, float | None]) -> str:
@@ -81,32 +101,36 @@ def _rows(summary: TrainingSummary) -> list[tuple[str, str]]:
     return rows
 
 
-def _rank_table(summary: TrainingSummary) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for title in ("Rank", "Steps", "Samples/s", *PHASES, "Memory"):
-        table.add_column(title, justify="right")
+def _rank_rows(summary: TrainingSummary) -> list[list[str]]:
+    rows = [["Rank", "Steps", "Samples/s", *PHASES, "Memory"]]
     named = {finding.rank for finding in summary.findings}
     shown = [rank for index, rank in enumerate(summary.ranks) if index < MAX_RANK_ROWS or rank.rank in named]
     for rank in shown:
         shares = (percent(rank.phase_share.get(name)) for name in PHASES)
         memory = size(rank.peak_memory_bytes) if rank.peak_memory_bytes else UNKNOWN
-        table.add_row(str(rank.rank), f"{rank.steps:,}", number(rank.samples_per_sec), *shares, memory)
+        rows.append([str(rank.rank), f"{rank.steps:,}", number(rank.samples_per_sec), *shares, memory])
     if len(shown) < len(summary.ranks):
-        table.caption = f"and {len(summary.ranks) - len(shown)} more in the summary file"
-    return table
+        rows.append([f"{len(summary.ranks) - len(shown)} more", *[""] * (len(rows[0]) - 1)])
+    return rows
 
 
-def _print_finding(finding: Finding, console: Console) -> None:
+def _details(finding: Finding) -> str:
     details = [
         None if finding.time_share is None else f"{percent(finding.time_share)} of the time",
         None if finding.rank is None else f"rank {finding.rank}",
         finding.location and _shorten(finding.location),
     ]
-    title = Text.assemble((finding.kind, "bold yellow"), *(f", {detail}" for detail in details if detail))
+    return "".join(f", {detail}" for detail in details if detail)
+
+
+def _print_finding(finding: Finding, console: Console) -> None:
+    title = Text.assemble((finding.kind, "bold yellow"), printable(_details(finding)))
     console.print()
     console.print(title, soft_wrap=True)
     for text in (finding.message, f"Next: {finding.advice}"):
-        lines = textwrap.wrap(text, max(20, console.width - 2), break_long_words=False, break_on_hyphens=False)
+        lines = textwrap.wrap(
+            printable(text), max(20, console.width - 2), break_long_words=False, break_on_hyphens=False
+        )
         console.print(Text("\n".join(f"  {line}" for line in lines)), soft_wrap=True)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from stepwatch.records.compare import Change
 from stepwatch.records.settings import FORMAT_VERSION, Settings
 from stepwatch.records.tune import CHANGED, UNVERIFIED, Best, Summary, TuneTrial
-from stepwatch.views.blocks import Block, Code, Headline, Table, as_text
+from stepwatch.views.blocks import Block, Code, Headline, Table
 from stepwatch.views.compare import interval, speedup
 from stepwatch.views.numbers import UNKNOWN, duration, flop_rate, number, percent, size
 from stepwatch.views.text import printable
@@ -36,13 +36,9 @@ _OUTCOMES = {
 }
 
 
-def render_tune(summary: Summary) -> str:
-    return as_text([*tune_blocks(summary), [f"Saved in {summary.folder}"] if summary.folder else []])
-
-
 def tune_blocks(summary: Summary) -> list[Block]:
     if summary.speedup is None:
-        stopped = summary.error or "Stopped before the winner was measured, so no settings were saved."
+        stopped = summary.error or "The winner has not been measured, so no settings were saved."
         return [
             Headline(stopped),
             Code(summary.traceback) if summary.traceback else [],

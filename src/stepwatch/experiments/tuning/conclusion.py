@@ -52,7 +52,7 @@ def conclude(
             numerics=candidate.ruling.level or candidate.level,
             same_distribution=candidate.ruling.same_distribution,
             step_time_ms=result.step_time_ms if result else 1000 * candidate.step_seconds,
-            samples_per_sec=result and result.samples_per_sec,
+            samples_per_sec=result.samples_per_sec if result else None,
             peak_memory_bytes=result.peak_memory_bytes if result else candidate.peak_memory_bytes,
         )
 

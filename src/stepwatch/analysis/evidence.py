@@ -1,0 +1,114 @@
+"""What a training run's logs show over time, thinned to what a chart can hold without losing a stall."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from stepwatch.analysis.diagnosis.stalls import find_stalls
+from stepwatch.analysis.history import History, load_histories, step_seconds
+from stepwatch.records.fit import Opening, StepMetrics, ValidationMetrics, read_metrics
+from stepwatch.records.run import Run
+
+Points = list[tuple[float, float]]
+
+_MOST_POINTS = 500
+_MOST_RANKS, _MOST_CURVES = 8, 12
+_PICTURE_TYPES = {".png": "image/png", ".jpg": "image/jpeg", ".jpeg": "image/jpeg"}
+_MOST_PICTURE_BYTES = 5 * 2**20
+_STALL_FACTOR, _LEAST_STALL_SECONDS = 5, 0.05
+
+
+@dataclass
+class Evidence:
+    step_seconds: Points = field(default_factory=list)
+    """The first rank's. Each point is the mean of a stretch of steps."""
+    step_ranges: list[tuple[float, float, float]] = field(default_factory=list)
+    stalls: Points = field(default_factory=list)
+    warm_up_until: int | None = None
+    memory_bytes: dict[int, Points] = field(default_factory=dict)
+    training: dict[str, Points] = field(default_factory=dict)
+    validation: dict[str, Points] = field(default_factory=dict)
+    pictures: list[tuple[str, str, bytes]] = field(default_factory=list)
+    """Name, media type and content."""
+    notes: list[str] = field(default_factory=list)
+
+
+def evidence_of(run: Run) -> Evidence:
+    evidence, histories = Evidence(), load_histories(run)
+    if histories and histories[0].blocks:
+        _add_steps(evidence, histories[0])
+    for history in histories[:_MOST_RANKS]:
+        sizes = ((each.step, each.device_memory_bytes or each.host_memory_bytes) for each in history.readings)
+        evidence.memory_bytes[history.rank] = _thinned(
+            [(_before(history) + step, size) for step, size in sizes if size]
+        )
+    _add_curves(evidence, run)
+    _add_pictures(evidence, run.folder)
+    return evidence
+
+
+def _before(history: History) -> int:
+    return history.start.resumed_from.steps if history.start.resumed_from else history.earlier.steps
+
+
+def _add_steps(evidence: Evidence, history: History) -> None:
+    seconds, before = step_seconds(history.blocks), _before(history)
+    warm = min(history.warmup, len(seconds))
+    evidence.warm_up_until = before + warm if warm else None
+    is_stall = seconds > max(_STALL_FACTOR * float(np.median(seconds)), _LEAST_STALL_SECONDS)
+    is_stall[[delay.step for stall in find_stalls(history) for delay in stall.delays if delay.step < len(seconds)]] = (
+        True
+    )
+    is_stall[:warm] = False
+    width = -(-len(seconds) // _MOST_POINTS)
+    for start in range(0, len(seconds), width):
+        stretch, marked = seconds[start : start + width], is_stall[start : start + width]
+        middle = before + start + (len(stretch) + 1) / 2
+        evidence.step_seconds.append((middle, float(stretch.mean())))
+        if width > 1:
+            evidence.step_ranges.append((middle, float(stretch.min()), float(stretch.max())))
+        if marked.any():
+            worst = int(np.argmax(stretch * marked))
+            evidence.stalls.append((before + start + worst + 1, float(stretch[worst])))
+
+
+def _add_curves(evidence: Evidence, run: Run) -> None:
+    training: dict[str, Points] = defaultdict(list)
+    validation: dict[str, Points] = defaultdict(list)
+    for record in read_metrics(run):
+        if isinstance(record, Opening):  # A resumed run does again the steps since its checkpoint.
+            for points in (*training.values(), *validation.values()):
+                while points and points[-1][0] > record.step:
+                    points.pop()
+        elif isinstance(record, StepMetrics | ValidationMetrics):
+            curves, values = (
+                (training, record.average) if isinstance(record, StepMetrics) else (validation, record.metrics)
+            )
+            for name, value in values.items():
+                curves[name] += [] if value is None else [(record.step, value)]
+    for kept, curves in ((evidence.training, training), (evidence.validation, validation)):
+        kept.update({name: _thinned(points) for name, points in list(curves.items())[:_MOST_CURVES] if points})
+
+
+def _thinned(points: Points) -> Points:
+    """The lowest and highest of each stretch stay, and so does every spike."""
+    width = -(-2 * len(points) // _MOST_POINTS)
+    if width <= 2:
+        return points
+    stretches = (points[start : start + width] for start in range(0, len(points), width))
+    return sorted({pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)})
+
+
+def _add_pictures(evidence: Evidence, folder: Path) -> None:
+    room = _MOST_PICTURE_BYTES
+    for path in sorted(folder.iterdir()):
+        if path.suffix.lower() in _PICTURE_TYPES and path.is_file() and not path.is_symlink():
+            if path.stat().st_size > room:
+                evidence.notes.append(
+                    f"{path.name} is left out: pictures are limited to {_MOST_PICTURE_BYTES >> 20} MiB in all."
+                )
+                continue
+            evidence.pictures.append((path.stem, _PICTURE_TYPES[path.suffix.lower()], path.read_bytes()))
+            room -= path.stat().st_size

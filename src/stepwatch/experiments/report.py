@@ -1,0 +1,87 @@
+"""`report`: saved results, for reading and sharing."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from stepwatch.analysis.evidence import evidence_of
+from stepwatch.analysis.opening import TRAINING_COMMANDS, Opened, open_results, stored_summary
+from stepwatch.records.errors import UsageError
+from stepwatch.records.files import check_writable, write_atomically
+from stepwatch.records.run import MANIFEST, RUNS_HOME, SUMMARY, Run
+from stepwatch.records.timm_rows import inert_csv
+from stepwatch.views.blocks import Block, Table, as_markdown, as_text
+from stepwatch.views.page import as_page
+from stepwatch.views.report import answer_of, report_blocks
+from stepwatch.views.results import Displayed
+from stepwatch.views.rows import rows_of
+
+Place = str | os.PathLike[str]
+_MOST_RUNS = 100
+
+
+class Report(Displayed):
+    """It prints as the command does, and shows its charts in a notebook."""
+
+    def __init__(self, opened: Sequence[Opened]) -> None:
+        self._opened = opened
+        self.summaries = [each.summary for each in opened]
+        runs = [each.run if each.run and each.run.manifest.command in TRAINING_COMMANDS else None for each in opened]
+        self._made = report_blocks(
+            [(each, evidence_of(run) if run else None) for each, run in zip(opened, runs, strict=True)]
+        )
+
+    def _blocks(self) -> list[Block]:
+        return self._made
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [{"run": each.label, **row} for each in self._opened for row in rows_of(each.summary)]
+
+
+def report(*runs: Place, html: Place | None = None, markdown: Place | None = None, csv: Place | None = None) -> Report:
+    """Read run folders, summary files or timm's tables; by default, the latest run. Write any of the three files."""
+    paths = [Path(each) for each in runs] or [_named(saved_runs(RUNS_HOME)[0])]
+    if len(paths) > _MOST_RUNS:
+        raise UsageError(f"{len(paths)} runs are over the limit of {_MOST_RUNS} in one report.")
+    outputs = {
+        flag: Path(path).expanduser()
+        for flag, path in (("--html", html), ("--markdown", markdown), ("--csv", csv))
+        if path
+    }
+    taken = {(each.expanduser() / name).resolve() for each in paths for name in ("", MANIFEST, SUMMARY)}
+    for flag, path in outputs.items():
+        check_writable(path, flag)
+        if path.resolve() in taken:
+            raise UsageError(f"{flag} {path} would overwrite another file of this report. Choose another name.")
+        taken.add(path.resolve())
+    made = Report([open_results(path) for path in paths])
+    writers = {
+        "--html": lambda: as_page(made._blocks(), f"Stepwatch: {', '.join(path.name for path in paths)}"),
+        "--markdown": lambda: as_markdown(made._blocks()),
+        "--csv": lambda: inert_csv(made.rows(), list(dict.fromkeys(name for row in made.rows() for name in row))),
+    }
+    for flag, path in outputs.items():
+        write_atomically(path, writers[flag]())
+    return made
+
+
+def saved_runs(home: Path) -> list[Run]:
+    if not (runs := Run.saved(home)):
+        raise UsageError(f"There is no run in {home}. Name a run's folder, or make one with stepwatch bench.")
+    return runs
+
+
+def listing(home: Path) -> str:
+    rows = [["Run", "Started (UTC)", "Command", "Answer"]]
+    for run in saved_runs(home):
+        try:
+            answer = answer_of(stored_summary(run)) if (run.folder / SUMMARY).exists() else "Under way, or killed."
+        except UsageError as error:
+            answer = str(error)
+        rows.append([str(_named(run)), run.manifest.started[:16].replace("T", " "), run.manifest.command, answer])
+    return as_text([Table(rows, left=range(4))])
+
+
+def _named(run: Run) -> Path:
+    return run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder

@@ -1,0 +1,88 @@
+"""A report: the answer in a sentence, the evidence, then the environment and the command."""
+
+import shlex
+from collections.abc import Sequence
+
+from stepwatch.analysis.evidence import Evidence
+from stepwatch.analysis.opening import AnySummary, Opened
+from stepwatch.records import bench, compare, tune
+from stepwatch.records.environment import Environment
+from stepwatch.records.tables import TimmTable
+from stepwatch.views import plots
+from stepwatch.views.bench import bench_answer, bench_blocks, table_blocks
+from stepwatch.views.blocks import Block, Code, Headline, Section, Table
+from stepwatch.views.compare import compare_blocks
+from stepwatch.views.numbers import size
+from stepwatch.views.training import training_blocks
+from stepwatch.views.tune import tune_blocks
+
+
+def summary_blocks(summary: AnySummary, evidence: Evidence | None = None) -> list[Block]:
+    """What its command prints, with charts after the opening lines."""
+    if isinstance(summary, TimmTable):
+        return [*plots.bench_charts(summary.results), *table_blocks(summary)]
+    if isinstance(summary, bench.Summary):
+        return [*plots.bench_charts(summary.results), *bench_blocks(summary)]
+    if isinstance(summary, compare.Summary):
+        blocks, charts = compare_blocks(summary), plots.compare_charts(summary)
+    elif isinstance(summary, tune.Summary):
+        blocks, charts = tune_blocks(summary), plots.tune_charts(summary)
+    else:
+        blocks, charts = training_blocks(summary), plots.training_charts(summary, evidence)
+    opening = next((number for number, block in enumerate(blocks) if isinstance(block, Table)), len(blocks))
+    opening += isinstance(summary, compare.Summary)  # Its first table says what the letters stand for.
+    return [*blocks[:opening], *charts, *blocks[opening:], evidence.notes if evidence else []]
+
+
+def answer_of(summary: AnySummary) -> str:
+    if isinstance(summary, bench.Summary | TimmTable):
+        return bench_answer(summary.results)
+    return next(block.text for block in summary_blocks(summary) if isinstance(block, Headline))
+
+
+def report_blocks(runs: Sequence[tuple[Opened, Evidence | None]]) -> list[Block]:
+    blocks: list[Block] = []
+    if len(runs) > 1:
+        blocks.append(
+            Table([["Run", "Answer"], *([each.label, answer_of(each.summary)] for each, _ in runs)], left=(0, 1))
+        )
+    for opened, evidence in runs:
+        summary, manifest = opened.summary, opened.run and opened.run.manifest
+        started = f", {manifest.started[:16].replace('T', ' ')} UTC" if manifest else ""
+        blocks.append(Section(f"{opened.label}{started}"))
+        blocks += [Headline(answer_of(summary))] if isinstance(summary, bench.Summary | TimmTable) else []
+        blocks += summary_blocks(summary, evidence)
+        if not isinstance(summary, TimmTable) and summary.environment and getattr(summary, "method", "") != "saved":
+            blocks.append(_environment(summary.environment))
+        if manifest and manifest.arguments:
+            blocks.append(Code(shlex.join(["stepwatch", *_repeatable(manifest.arguments)])))
+    return blocks
+
+
+def _repeatable(arguments: list[str]) -> list[str]:
+    """Less the first --out, whose folder is now taken. One after a script's name is the script's."""
+    for number, word in enumerate(arguments):
+        if word in ("--", "-m") or word.lower().endswith(".py") or "--resume" in arguments:
+            break
+        if word == "--out" or word.startswith("--out="):
+            return arguments[:number] + arguments[number + 1 + (word == "--out") :]
+    return arguments
+
+
+def _environment(environment: Environment) -> Table:
+    memory = environment.device_memory_bytes
+    versions = {
+        "torch": environment.torch,
+        **environment.libraries,
+        "Python": environment.python,
+        "Stepwatch": environment.stepwatch,
+    }
+    rows = {
+        "Device": environment.device not in (None, "cpu")
+        and environment.hardware + (f", {size(memory)}" if memory else ""),
+        "Host": f"{environment.cpu or 'CPU'}, {environment.cpu_cores} cores, {size(environment.host_memory_bytes)}",
+        "Threads": environment.threads,
+        "System": environment.platform,
+        "Versions": ", ".join(f"{name} {version}" for name, version in versions.items() if version),
+    }
+    return Table([["Environment", ""], *([name, str(value)] for name, value in rows.items() if value)], left=(0, 1))
