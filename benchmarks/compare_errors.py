@@ -150,12 +150,13 @@ def report(case, outcomes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--batch-size", type=int, help="by default, the one that makes a step of 40 ms")
     parser.add_argument("--no-baseline", action="store_true")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "stepwatch-compare-errors.jsonl"))
     parser.add_argument("--limit", type=int, default=1000, help="stop after this many new comparisons")
     options = parser.parse_args()
     done = [json.loads(line) for line in options.log.read_text().splitlines()] if options.log.exists() else []
-    batch_size = done[0]["batch_size"] if done else batch_for_the_step()
+    batch_size = done[0]["batch_size"] if done else options.batch_size or batch_for_the_step()
     left = options.limit
     for case in options.cases:
         outcomes = [outcome for outcome in done if outcome["case"] == case]

@@ -18,6 +18,14 @@ def is_steady(step_seconds: Sequence[float]) -> bool:
     return change >= -max(TOLERANCE, min(2 * noise, 0.1))
 
 
+def slow_start(step_seconds: Sequence[float]) -> int | None:
+    """How many steps came before the first of usual speed. None unless a short warm-up was plainly enough."""
+    if not MIN_STEPS <= len(step_seconds) <= 2 * MIN_STEPS or not is_steady(step_seconds):
+        return None
+    usual = median(step_seconds[len(step_seconds) // 2 :])
+    return next(number for number, seconds in enumerate(step_seconds) if seconds <= 1.1 * usual)
+
+
 def drift(step_seconds: Sequence[float]) -> float | None:
     """How much slower (or, below 0, faster) a window ends than it starts; None unless that is clear.
 

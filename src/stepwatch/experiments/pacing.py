@@ -19,6 +19,8 @@ class Pace:
     most_untimed: int
     """Timing starts up to this many steps late, so that it does not always meet a periodic cost at the same point."""
     phases: bool
+    warmup_steps: int | None
+    """For later rounds, if the first showed that so few will do. The time saved goes into more rounds."""
 
     def turn(self, arm: int, number: int, untimed: int) -> Turn:
         before, after = (self.steps[arm] * done // self.turns for done in (number, number + 1))
@@ -28,6 +30,7 @@ class Pace:
 def set_pace(warmed: Sequence[Warmed], options: CompareOptions, seconds: float, set_up_seconds: float) -> Pace:
     """`seconds` is for all rounds, and `set_up_seconds` what building and warming up all arms took once."""
     step_seconds = [each.step_seconds for each in warmed]
+    slow = [each.slow_steps for each in warmed]
     slowest, arms = max(step_seconds), len(warmed)
     if not slowest:  # There was no warm-up to go by.
         steps, multiples = options.num_bench_iter or 20, [1] * arms
@@ -44,6 +47,7 @@ def set_pace(warmed: Sequence[Warmed], options: CompareOptions, seconds: float, 
         most_untimed=min(steps // 2, 10) - 1 if steps >= 10 and options.num_warm_iter is None else 0,
         phases=options.detail
         or all(not each.asynchronous or each.step_seconds >= FREE_PHASES_SECONDS for each in warmed),
+        warmup_steps=None if None in slow or options.num_warm_iter is not None else max(each or 1 for each in slow) + 1,
     )
 
 

@@ -17,7 +17,7 @@ from stepwatch.experiments.workers import Worker, Workers, await_answers
 from stepwatch.records.bench import parse_bytes
 from stepwatch.records.compare import LETTERS, Checkout, CompareOptions, Round, Turn, Warmed
 from stepwatch.records.messages import Failure
-from stepwatch.records.trials import Measurement, Trial, TrialOrder
+from stepwatch.records.trials import Measurement, Schedule, Trial, TrialOrder
 
 _CROWDED_SHARE = 0.8
 """Past this much of an accelerator's memory, caches are given up or pages moved out, and steps slow down."""
@@ -139,6 +139,8 @@ class Contest:
         for rank, worker in enumerate(workers):
             rendezvous = meeting.with_name(f"{meeting.name}-{arm}").as_uri()
             order = dataclasses.replace(entrant.order, repeat=self._played, rank=rank, rendezvous=rendezvous)
+            if self._pace is not None and self._pace.warmup_steps is not None:
+                order = dataclasses.replace(order, schedule=Schedule(warmup_steps=self._pace.warmup_steps))
             worker.begin(order.arm_job, (order, entrant.checkout))
         self.warmed[arm] = msgspec.convert(self._answers(arm)[0], Warmed)
 

@@ -82,6 +82,8 @@ class Warmed(msgspec.Struct, kw_only=True):
     """Of an accelerator's memory, what it needed."""
     sources: dict[str, str | None]
     """The digest of each module that it took from its checkout; None for one that git does not hold."""
+    slow_steps: int | None = None
+    """How many of its first steps were slower than the rest, if it settled at once after those."""
     peak_memory_bytes: int | None = None
     compile_seconds: float | None = None
     fingerprint: Fingerprint | None = None

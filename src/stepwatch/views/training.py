@@ -38,7 +38,10 @@ def training_blocks(summary: TrainingSummary) -> list[Block]:
     verdict = f"Found: {kinds}." if kinds else "No findings." if summary.measured_steps else ""
     failed = [f"The script ended with status {summary.exit_status}."] if summary.exit_status else []
     if not summary.steps:
-        return [Headline("No steps were recorded."), [*failed, *summary.notes]]
+        return [
+            Headline(summary.notes[0] if summary.notes else "No steps were recorded."),
+            [*failed, *summary.notes[1:]],
+        ]
     return [
         Headline(f"{_headline(summary)}. {verdict}".strip()),
         [

@@ -7,6 +7,7 @@ from itertools import cycle, islice
 import msgspec
 
 from stepwatch import workloads
+from stepwatch.analysis.warmup import slow_start
 from stepwatch.engine.ranks import current_ranks
 from stepwatch.engine.switches import global_switches
 from stepwatch.measure.calm import calm_torch
@@ -56,6 +57,7 @@ def take_turns(rig: Rig, checkout: Checkout, channel: Channel) -> Measurement:
         device=str(rig.device.torch),
         device_share=peak / total if rig.device.asynchronous and peak and total else None,
         sources=sources_in_use(checkout),
+        slow_steps=slow_start(warm) if rig.period == 1 and not getattr(rig.step, "skipped", 0) else None,
         peak_memory_bytes=peak,
         compile_seconds=dynamo_seconds() or None,
         fingerprint=fingerprint,
