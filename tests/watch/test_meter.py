@@ -3,8 +3,11 @@
 import gc
 import json
 import random
+import subprocess
+import sys
 import tracemalloc
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -304,3 +307,10 @@ def test_a_full_disk_warns_once_and_the_rates_go_on(make, clock, monkeypatch, ca
 def test_misuse_is_named(make, misuse, words):
     with pytest.raises(sw.UsageError, match=words):
         misuse(make)
+
+
+def test_looking_at_the_stack_survives_a_garbage_collection():
+    script = Path(__file__).with_name("scripts") / "collecting.py"
+    done = subprocess.run([sys.executable, script, "1"], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0
+    assert int(done.stdout) > 0

@@ -1,5 +1,6 @@
 """Occasional looks at the training thread's stack, which put a source line to lost time."""
 
+import gc
 import os
 import random
 import re
@@ -61,8 +62,23 @@ class Sampler:
         while self._between():
             time.sleep(self._interval * jitter.uniform(0.5, 1.5))
             now = time.perf_counter()
-            self.looks.append(Look(now, now - previous, *_describe(sys._current_frames().get(self._target))))
+            self.looks.append(Look(now, now - previous, *_look_at(self._target)))
             previous = now
+
+
+def _look_at(thread: int) -> tuple[str | None, str | None]:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():  # Without the GIL, another thread's frames are never safe.
+        return None, None
+    # Python 3.11 can collect garbage while it makes a frame object. A finalizer then lets the other thread leave that
+    # frame, and reading it crashes the process.
+    pauses = sys.version_info < (3, 12) and gc.isenabled()
+    if pauses:
+        gc.disable()
+    try:
+        return _describe(sys._current_frames().get(thread))
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def user_location() -> str | None:

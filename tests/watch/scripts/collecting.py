@@ -1,0 +1,40 @@
+"""Deep stacks that come and go, and finalizers that give up the GIL, while another thread looks at them."""
+
+import gc
+import sys
+import time
+
+from stepwatch.measure import sampler
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+    def __del__(self):
+        time.sleep(0.0002)
+
+
+def descend(depth):
+    if depth:
+        return descend(depth - 1)
+    time.sleep(0.00005)
+    return None
+
+
+def litter():
+    gc.collect(0)
+    for _ in range(20):
+        Cycle()
+    return True
+
+
+gc.set_threshold(30)
+looker = sampler.Sampler(litter)
+looker._interval = 0.0001
+looker.start()
+end = time.monotonic() + float(sys.argv[1])
+while time.monotonic() < end:
+    descend(600)
+    time.sleep(0.00005)
+print(len(looker.looks), flush=True)
