@@ -37,7 +37,7 @@ def bench(
     """How fast does a model infer and train, in how much memory, with how many FLOPs?
 
     A workload is resnet50 or 'vit_*' (timm), torchvision:resnet50, hf:distilbert/distilgpt2, work.py:make,
-    package.module:make, demo:cnn (the default), demo:gpt or demo:mlp.
+    package.module:make, demo:cnn (the default), demo:gpt, demo:mlp, recipe:mri or recipe:ghn.
     """
     # Here, so that --help does not wait for them.
     from stepwatch.experiments.bench import DEFAULT_WORKLOAD, run_bench

@@ -42,7 +42,7 @@ def fit(
     """Train a workload, with metrics, validation and checkpoints; then say where the time went.
 
     A workload is work.py:make or package.module:make, a function that returns a stepwatch.Workload; or demo:cnn,
-    demo:gpt or demo:mlp. Under torchrun, write `torchrun ... -m stepwatch fit WORKLOAD`.
+    demo:gpt, demo:mlp, recipe:mri or recipe:ghn. Under torchrun, write `torchrun ... -m stepwatch fit WORKLOAD`.
     """
     from stepwatch.experiments.fit import run_fit  # Here, so that --help does not wait for it.
 

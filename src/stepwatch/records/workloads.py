@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import importlib.util
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from stepwatch.records.files import missing_file
 from stepwatch.records.options import check_number, flag_name, option
 
 DEMOS = ("cnn", "gpt", "mlp")
+RECIPES = {"mri": ("h5py", "PIL"), "ghn": ("sklearn", "PIL")}
+"""Each with the modules that it imports from the `recipes` extra."""
 LIBRARIES = {"timm": "timm", "torchvision": "torchvision", "hf": "transformers"}
 OPTIMIZER_OPTIONS = frozenset({"opt", "opt_eps", "opt_betas", "momentum", "weight_decay"})
 CLASSIFIER_OPTIONS = OPTIMIZER_OPTIONS | {"model_kwargs", "input_size", "img_size", "num_classes", "smoothing"}
@@ -33,7 +36,7 @@ class WorkloadName(msgspec.Struct, frozen=True):
     kind: str
     """timm, torchvision, hf, demo or user."""
     target: str
-    """What follows the prefix; for the user's own, `file.py:function` or `module:function`."""
+    """What follows the prefix; for the user's own, `file.py:function`, `module:function` or `recipe:name`."""
     pickled: bytes | None = None
     """A function given as an object. It travels to a worker on a pipe, and is never stored."""
 
@@ -109,6 +112,8 @@ def name_workload(workload: str | Callable[..., Any]) -> WorkloadName:
         raise UsageError(f"{workload!r} names no model or function. Write it like resnet50, demo:cnn or work.py:make.")
     if kind == "demo":
         return WorkloadName(kind, choose("demo", target, DEMOS))
+    if kind == "recipe":
+        return _name_recipe(choose("recipe", target, RECIPES))
     if kind in ("hf-hub", "hf_hub", "local-dir"):  # timm's own prefixes
         kind, target = "timm", spelling
     if kind in LIBRARIES:
@@ -124,10 +129,12 @@ def name_workload(workload: str | Callable[..., Any]) -> WorkloadName:
 
 
 def unknown_prefix(prefix: str) -> UsageError:
-    offer = did_you_mean(f"{prefix}:", [f"{kind}:" for kind in (*LIBRARIES, "demo")])
+    offer = did_you_mean(f"{prefix}:", [f"{kind}:" for kind in (*LIBRARIES, "demo", "recipe")])
     if Path(f"{prefix}.py").is_file():
         offer = f" Did you mean {prefix}.py?"
-    return UsageError(f"{prefix!r} is not a module, a .py file, or one of timm, torchvision, hf and demo.{offer}")
+    return UsageError(
+        f"{prefix!r} is not a module, a .py file, or one of timm, torchvision, hf, demo and recipe.{offer}"
+    )
 
 
 def parse_model_kwargs(words: Iterable[str]) -> dict[str, Any]:
@@ -143,6 +150,15 @@ def parse_model_kwargs(words: Iterable[str]) -> dict[str, Any]:
             value = {"true": True, "false": False}.get(text.lower(), text)
         values[key.replace("-", "_")] = value
     return values
+
+
+def _name_recipe(recipe: str) -> WorkloadName:
+    """A recipe is a user's function that comes with Stepwatch, and every command treats it as one."""
+    if missing := [module for module in RECIPES[recipe] if importlib.util.find_spec(module) is None]:
+        raise UsageError(
+            f"recipe:{recipe} needs {' and '.join(missing)}. Install the extra with: pip install 'stepwatch[recipes]'"
+        )
+    return WorkloadName("user", f"recipe:{recipe}")
 
 
 def _name_function(function: Any) -> WorkloadName:

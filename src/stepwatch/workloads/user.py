@@ -72,6 +72,8 @@ def _function(name: WorkloadName) -> Callable[..., Any]:
     if name.pickled is not None:
         return cloudpickle.loads(name.pickled)  # Made by the process that started this one; never read from a file.
     home, _, attributes = name.target.rpartition(":")
+    if home == "recipe":
+        return importlib.import_module(f"stepwatch.workloads.recipes.{attributes}").make
     found: Any = _load_file(Path(home).expanduser().absolute()) if home.lower().endswith(".py") else _import(home)
     for attribute in attributes.split("."):
         if not hasattr(found, attribute):
