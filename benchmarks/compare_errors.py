@@ -1,8 +1,8 @@
 """How often `stepwatch compare` is wrong, beside back-to-back runs that get the same time.
 
-python benchmarks/compare_errors.py [identical] [30] [5] [3] [--no-baseline] [--log FILE] [--limit N]
+python benchmarks/compare_errors.py [identical] [30] [5] [3] [5-cnn] [--no-baseline] [--log FILE] [--limit N]
 
-All of it takes about 90 minutes. Outcomes are appended to the log, and a second start does only what is missing.
+All of it takes about two hours. Outcomes are appended to the log, and a second start does only what is missing.
 """
 
 import argparse
@@ -20,8 +20,14 @@ from statistics import fmean, median
 
 COMMAND = [sys.executable, "-m", "stepwatch"]
 STEP_SECONDS, IMPORT_SECONDS = 0.04, 6
-CASES = {"identical": (0, 12, 60), "30": (30, 15, 10), "5": (5, 60, 10), "3": (3, 180, 10)}
-"""The planted percentage, the budget in seconds, and the number of comparisons."""
+CASES = {
+    "identical": ("cnn", 0, 12, 60),
+    "30": ("transformer", 30, 15, 10),
+    "5": ("transformer", 5, 60, 10),
+    "3": ("transformer", 3, 180, 10),
+    "5-cnn": ("cnn", 5, 60, 10),
+}
+"""The model, the planted percentage, the budget in seconds, and the number of comparisons."""
 NEIGHBOUR = """
 import random, time
 while True:
@@ -32,8 +38,8 @@ while True:
 """
 
 
-def make(batch_size=32, slower=0):
-    """A small CNN, whose every step is drawn out by `slower` percent of its own time."""
+def make(batch_size=32, slower=0, kind="cnn"):
+    """Every step is drawn out by `slower` percent of its own time. The CNN spends much of that on page faults."""
     import torch
     from torch import nn
     from torch.nn import functional as F
@@ -60,8 +66,10 @@ def make(batch_size=32, slower=0):
         made.register_step_post_hook(draw_out)
         return made
 
+    if kind == "transformer":
+        layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(4)]
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 10))
-    batch = torch.randn(batch_size, 3, 32, 32), torch.randint(10, (batch_size,))
+    batch = torch.randn(batch_size, *((3, 32, 32) if kind == "cnn" else (16, 128))), torch.randint(10, (batch_size,))
     return sw.Workload(model=model, batches=[batch], loss=loss, optimizer=optimizer)
 
 
@@ -75,9 +83,9 @@ def compare(*words):
         return json.loads(Path(folder, "summary.json").read_text())
 
 
-def step_times(batch_size, slower, seconds):
+def step_times(kind, batch_size, slower, seconds):
     """Of a hand-written loop, after ten steps of warm-up."""
-    workload, times = make(batch_size, slower), []
+    workload, times = make(batch_size, slower, kind), []
     optimizer, end = workload.optimizer(workload.model.parameters()), time.monotonic() + seconds
     while time.monotonic() < end or len(times) < 20:
         started = time.perf_counter()
@@ -95,15 +103,15 @@ def in_a_fresh_process(*arguments):
         return pool.apply(step_times, arguments)
 
 
-def batch_for_the_step():
-    return round(32 * STEP_SECONDS / fmean(median(in_a_fresh_process(32, 0, 1)) for _ in range(3)))
+def batch_for_the_step(kind):
+    return round(16 * STEP_SECONDS / fmean(median(in_a_fresh_process(kind, 16, 0, 1)) for _ in range(3)))
 
 
-def back_to_back(batch_size, slower, seconds):
+def back_to_back(kind, batch_size, slower, seconds):
     """One process for A, then one for B, and Welch's test over their steps."""
     from scipy.stats import ttest_ind
 
-    steps = [in_a_fresh_process(batch_size, percent, seconds / 2) for percent in (0, slower)]
+    steps = [in_a_fresh_process(kind, batch_size, percent, seconds / 2) for percent in (0, slower)]
     speedup = fmean(steps[0]) / fmean(steps[1])
     is_significant = ttest_ind(*steps, equal_var=False).pvalue < 0.05
     return {"speedup": speedup, "verdict": "undecided" if not is_significant else "faster" if speedup > 1 else "slower"}
@@ -121,18 +129,29 @@ def neighbour(is_noisy):
 
 
 def one_outcome(case, number, batch_size, with_baseline):
-    slower, budget, _ = CASES[case]
+    kind, slower, budget, _ = CASES[case]
     outcome = {"case": case, "batch_size": batch_size, "noisy": case == "identical" and number % 3 == 2}
     with neighbour(outcome["noisy"]):
-        ours = compare("--vs", f"model_kwargs.slower={slower}", "--budget", budget, "-b", batch_size)
+        ours = compare(
+            "--vs",
+            f"model_kwargs.slower={slower}",
+            "--budget",
+            budget,
+            "-b",
+            batch_size,
+            "--model-kwargs",
+            f"kind={kind}",
+        )
         if with_baseline:  # It too would have to import torch twice.
-            outcome["back to back"] = back_to_back(batch_size, slower, max(2, ours["elapsed_sec"] - IMPORT_SECONDS))
+            outcome["back to back"] = back_to_back(
+                kind, batch_size, slower, max(2, ours["elapsed_sec"] - IMPORT_SECONDS)
+            )
     kept = {key: ours[key] for key in ("verdict", "speedup", "speedup_low", "speedup_high", "rounds", "elapsed_sec")}
     return outcome | {"step_ms": ours["arms"][0]["result"]["step_time_ms"], "compare": kept}
 
 
 def report(case, outcomes):
-    truth = 1 / (1 + CASES[case][0] / 100)
+    truth = 1 / (1 + CASES[case][1] / 100)
     ours = [outcome["compare"] for outcome in outcomes]
     print(
         f"{case}: {len(outcomes)} comparisons, {sum(outcome['noisy'] for outcome in outcomes)} with a neighbour, "
@@ -150,17 +169,16 @@ def report(case, outcomes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--batch-size", type=int, help="by default, the one that makes a step of 40 ms")
     parser.add_argument("--no-baseline", action="store_true")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "stepwatch-compare-errors.jsonl"))
     parser.add_argument("--limit", type=int, default=1000, help="stop after this many new comparisons")
     options = parser.parse_args()
     done = [json.loads(line) for line in options.log.read_text().splitlines()] if options.log.exists() else []
-    batch_size = done[0]["batch_size"] if done else options.batch_size or batch_for_the_step()
     left = options.limit
     for case in options.cases:
         outcomes = [outcome for outcome in done if outcome["case"] == case]
-        while left and len(outcomes) < CASES[case][2]:
+        while left and len(outcomes) < CASES[case][3]:
+            batch_size = outcomes[0]["batch_size"] if outcomes else batch_for_the_step(CASES[case][0])
             outcomes.append(one_outcome(case, len(outcomes), batch_size, not options.no_baseline))
             with options.log.open("a") as log:
                 print(json.dumps(outcomes[-1]), file=log)

@@ -182,3 +182,16 @@ def test_ctrl_c_keeps_the_rounds_and_leaves_no_stopped_process(tmp_path):
     assert process.returncode == 130
     assert json.loads((tmp_path / "summary.json").read_text())["rounds"] >= 1
     assert not [each for each in psutil.wait_procs(family, 5)[1] if each.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_forks_of_one_interpreter_do_not_share_a_heap_layout(stepwatch_command):
+    Path("work.py").write_text(
+        "import torch\n"
+        "def make():\n"
+        "    print(torch.empty(1000).data_ptr(), file=open('addresses', 'a'))\n"
+        "    return torch.nn.Linear(2, 2)\n"
+    )
+    stepwatch_command(
+        "bench", "work.py:make", "--input-size", 2, "--bench", "inference", "--repeats", 8, "--budget", 0.01
+    )
+    assert len(set(Path("addresses").read_text().split())) >= 7

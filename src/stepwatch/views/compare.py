@@ -135,6 +135,13 @@ def _advice(summary: Summary) -> list[str]:
         if change.budget_needed_sec:
             budget = float(f"{change.budget_needed_sec:.2g}")
             lines.append(f"At this noise, --budget {budget:.0f} would probably decide {change.arm}.")
+    on_host = summary.environment.device == "cpu" and summary.environment.platform.startswith("Linux")
+    if (
+        on_host
+        and any(change.budget_needed_sec for change in summary.comparisons)
+        and not any((arm.settings or {}).get("allocator") for arm in summary.arms)
+    ):
+        lines.append("Page faults are often most of the noise on a CPU. --allocator keep takes them out of every arm.")
     return lines
 
 

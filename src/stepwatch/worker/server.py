@@ -23,6 +23,7 @@ import psutil
 from stepwatch.records.messages import Job
 from stepwatch.worker.channel import Channel
 from stepwatch.worker.failures import describe_failure
+from stepwatch.worker.heap import shuffle_heap
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -45,6 +46,7 @@ def main(arguments: list[str]) -> None:
             child = os.fork()
             if child == 0:
                 os.setpgid(0, 0)
+                shuffle_heap()
                 _run(job, channel)
             channel.send("exit", _wait_for(child, channel))
     os._exit(0)  # Tearing torch down takes a second, and there is nothing to save.

@@ -210,8 +210,10 @@ class Search:
                 return
 
     def _prune(self, level: str) -> None:
-        """The last option to join has been timed against the rest already."""
-        for option in list(self.best[level].picks)[:-1]:
+        """The last option to join has just been timed against the rest, which is enough if it was likely to win."""
+        joined = list(self.best[level].picks)
+        self._screen.close()  # The winner's process may have been a lucky one.
+        for option in reversed([each for each in joined if each is not joined[-1] or each.stage == "unlikely"]):
             best = self.best[level]
             if option.stage == "memory" or option.on_loader or not self._has_time("pruning", best):
                 continue
@@ -226,8 +228,9 @@ class Search:
                 trial.speedup = math.exp(-lead.log)
                 self.best[level] = replace(best, gains={**best.gains, option: trial.speedup})
                 is_idle = not self._values(option, replace(best, picks=rest))
-                # It has won once, so a noisy timing alone does not undo that.
-                is_weak = -lead.log < WORTH_HAVING and -lead.log + lead.error < 2 * WORTH_HAVING
+                # A likely option that has won once gets the benefit of the doubt. An unlikely one must win twice.
+                benefit = lead.error * (-1 if option.stage == "unlikely" else 0.5)
+                is_weak = -lead.log + benefit < WORTH_HAVING
                 if (is_idle or is_weak) and self._fits(warmed) and (lighter := self._judged(rest, warmed, best, trial)):
                     self.best[level] = replace(
                         lighter,
