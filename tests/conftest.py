@@ -7,7 +7,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 from commands import run_main
 
-from stepwatch.experiments import bench, rounds
+from stepwatch.experiments import bench, compare, rounds, tune
 from stepwatch.experiments.checks import modules_to_preload
 from stepwatch.experiments.workers import Workers
 from stepwatch.records.workloads import WorkloadName
@@ -27,17 +27,13 @@ def many_workers():
 
 
 @pytest.fixture
-def lend_workers(many_workers, monkeypatch):
-    """A stand-in for Workers, for experiments in which each arm needs an interpreter of its own."""
-    monkeypatch.setattr(rounds, "_INTERPRETER_LIFE_SECONDS", 1e9)
-    return lambda *_: nullcontext(many_workers)
-
-
-@pytest.fixture
-def in_project(tmp_path, monkeypatch, shared_workers):
+def in_project(tmp_path, monkeypatch, shared_workers, many_workers):
     """An empty working directory, with experiments spared the seconds that importing torch takes."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(bench, "Workers", lambda *_: nullcontext(shared_workers))
+    for experiment in (compare, tune):  # Each arm needs an interpreter of its own.
+        monkeypatch.setattr(experiment, "Workers", lambda *_: nullcontext(many_workers))
+    monkeypatch.setattr(rounds, "_INTERPRETER_LIFE_SECONDS", 1e9)
     return tmp_path
 
 

@@ -1,12 +1,6 @@
 import pytest
 
-from stepwatch.experiments import tune
 from stepwatch.experiments.tuning import options
-
-
-@pytest.fixture(autouse=True)
-def on_shared_workers(monkeypatch, lend_workers):
-    monkeypatch.setattr(tune, "Workers", lend_workers)
 
 
 @pytest.fixture

@@ -27,22 +27,18 @@ class _Axis:
         return round(100 * (self._scaled(value) - self._low) / (self._high - self._low), 2)
 
     def ticks(self, unit: float = 1, most: int = 5) -> list[float]:
-        if self._log:
-            powers = range(math.floor(self._low), math.ceil(self._high) + 1)
-            for digits in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
-                found = [unit * d * 10.0**p for p in self._powers(powers, unit) for d in digits]
+        low, high = self._low, self._high
+        if self._log and high - low > 1:
+            for digits in ((1, 2, 5), (1, 3), (1,)):
+                found = [digit * 10.0**power for power in range(math.floor(low), math.ceil(high)) for digit in digits]
                 if len(found := [tick for tick in found if 0 <= self.at(tick) <= 100]) <= most:
                     break
-            return found[:: -(-len(found) // most) or 1]
-        rough = (self._high - self._low) / unit / most
+            return found[:: -(-len(found) // most)]
+        low, high = (10**low, 10**high) if self._log else (low, high)
+        rough = (high - low) / unit / most
         power = 10.0 ** math.floor(math.log10(rough))
         step = unit * power * next(digit for digit in (1, 2, 5, 10) if digit * power >= rough)
-        return [step * count for count in range(math.ceil(self._low / step), math.floor(self._high / step) + 1)]
-
-    @staticmethod
-    def _powers(powers: range, unit: float) -> range:
-        shift = round(math.log10(unit))
-        return range(powers.start - shift - 1, powers.stop - shift + 1)
+        return [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
     def _scaled(self, value: float) -> float:
         return math.log10(max(value, 1e-12)) if self._log else value
