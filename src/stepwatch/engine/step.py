@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ class Step:
     """
 
     def __init__(self, workload: Workload, settings: Settings, device: Device) -> None:
+        if settings.clip_grad is None and workload.clip_grad is not None:
+            settings = replace(settings, clip_grad=workload.clip_grad, clip_mode="norm")
         self.workload, self.settings, self.device = workload, settings, device
         self.lap: Callable[[str], None] = _no_lap
         """Called with a phase's name as it ends."""

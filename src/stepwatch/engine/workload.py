@@ -55,6 +55,8 @@ class Workload:
     """`term(model, batch, prediction, target)` by name: each is added to the loss."""
     backward: Callable[[Tensor], Any] | None = None
     """`backward(loss)`, in place of `loss.backward()`. The loss is already weighted and scaled."""
+    clip_grad: float | None = None
+    """The norm to clip gradients at, for a method that needs it. A `clip_grad` in the settings takes its place."""
     scheduler_interval: str = "step"
     """Whether the schedule advances after each `step` or each `epoch`."""
     hooks: Sequence["Hook"] = ()
@@ -93,6 +95,7 @@ class Workload:
             )
         self.scheduler_interval = choose("scheduler_interval", self.scheduler_interval, ("step", "epoch"))
         self.sharding = choose("sharding", self.sharding, ("auto", "deal", "own", "same"))
+        check_number("Workload's clip_grad", self.clip_grad, above=True)
         check_number("Workload's epochs", self.epochs, whole=True, low=1)
         check_number("Workload's steps", self.steps, whole=True, low=1)
         if self.best is not None:
