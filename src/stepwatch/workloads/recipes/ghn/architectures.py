@@ -17,6 +17,7 @@ class Stage(NamedTuple):
     join: str | None
     """How the stage's input joins its output: sum, concat or not at all."""
     pool: str | None
+    bias: bool
     auxiliary: bool
     """Whether an auxiliary head reads its output."""
 
@@ -27,7 +28,7 @@ Architecture = tuple[Stage, ...]
 def draw_architectures(count: int) -> dict[str, list[Architecture]]:
     """`train`, and the held-out `unseen`, `wider` and `deeper`. They are the same in every run.
 
-    No two compute the same function at evaluation: a difference in the auxiliary head alone does not count.
+    No two are alike. Auxiliary heads, and biases that batch norm cancels, do not count as a difference.
     """
     rng, taken = random.Random(0), set[Architecture]()
     sets: dict[str, list[Architecture]] = {}
@@ -35,7 +36,7 @@ def draw_architectures(count: int) -> dict[str, list[Architecture]]:
         sets[name] = []
         while len(sets[name]) < wanted:
             stages = _draw(rng, widths, rng.choice(depths))
-            if (body := tuple(stage._replace(auxiliary=False) for stage in stages)) not in taken:
+            if (body := tuple(stage._replace(bias=False, auxiliary=False) for stage in stages)) not in taken:
                 taken.add(body)
                 sets[name].append(stages)
     return sets
@@ -44,6 +45,7 @@ def draw_architectures(count: int) -> dict[str, list[Architecture]]:
 def _draw(rng: random.Random, widths: tuple[int, ...], depth: int) -> Architecture:
     stages: list[Stage] = []
     auxiliary_at = depth // 2 if depth > 2 and rng.random() < 0.5 else None
+    bias = rng.random() < 0.25  # Of no use before batch norm, but torch's default, so users' networks have it.
     for number in range(depth):
         join = rng.choice([None, None, "sum", "concat"]) if stages else None
         if join == "sum" and stages[-1].join == "concat":  # The widths would differ.
@@ -55,6 +57,7 @@ def _draw(rng: random.Random, widths: tuple[int, ...], depth: int) -> Architectu
                 kernel=rng.choice([1, 3, 3, 3]) if number > 1 else 3,
                 join=join,
                 pool=rng.choice([None, "max", "avg"]) if may_pool else None,
+                bias=bias,
                 auxiliary=number == auxiliary_at,
             )
         )
@@ -88,7 +91,7 @@ class Network(nn.Module):
 class _Block(nn.Module):
     def __init__(self, stage: Stage, channels: int, running_stats: bool) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(channels, stage.width, stage.kernel, padding=stage.kernel // 2, bias=False)
+        self.conv = nn.Conv2d(channels, stage.width, stage.kernel, padding=stage.kernel // 2, bias=stage.bias)
         self.norm = nn.BatchNorm2d(stage.width, track_running_stats=running_stats)
         self.join = stage.join
         self.pool = {None: nn.Identity, "max": nn.MaxPool2d, "avg": nn.AvgPool2d}[stage.pool](2)

@@ -51,7 +51,5 @@ class _Draws(Sampler[Key]):
     def __iter__(self) -> Iterator[Key]:
         rng, wanted = np.random.default_rng(int(torch.randint(2**62, ()))), len(self) * self.batch_size
         passes = np.concatenate([rng.permutation(self.images) for _ in range(math.ceil(wanted / self.images))])
-        return (
-            (numbers.tolist(), rng.choice(self.architectures, self.meta_batch, replace=False).tolist())
-            for numbers in passes[:wanted].reshape(len(self), -1)
-        )
+        for numbers in passes[:wanted].reshape(len(self), -1):
+            yield numbers.tolist(), rng.choice(self.architectures, self.meta_batch, replace=False).tolist()

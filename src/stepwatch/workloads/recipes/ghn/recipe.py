@@ -88,6 +88,7 @@ def make(
         evaluate=Validation(model, drawn, calibration),
         optimizer=partial(torch.optim.Adam, lr=lr, weight_decay=weight_decay),
         scheduler=partial(final_decay, steps=steps),
+        clip_grad=5.0,
         steps=steps,
         best="max:top1",
         sharding="same",

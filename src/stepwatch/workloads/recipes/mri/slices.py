@@ -62,7 +62,7 @@ class ShuffledBatches(Sampler[list[Key]]):
         for group in self.groups.values():
             keys = [(*group[at], int(rng.integers(2**62))) for at in rng.permutation(len(group))]
             batches += _chunks(keys, self.batch_size)
-        return (batches[at] for at in rng.permutation(len(batches)))
+        yield from (batches[at] for at in rng.permutation(len(batches)))
 
 
 def training_batches(slices: Slices, batch_size: int) -> DataLoader[Batch]:
