@@ -116,7 +116,7 @@ def _phase_change(change: ArmChange, name: str) -> str:
     if phase is None or phase.change_low is None or phase.change_high is None:
         return ""
     is_clear = (phase.change_low > 0 or phase.change_high < 0) and abs(phase.change) >= 0.001
-    return f"{phase.change:+.1%} of A's step" if is_clear else "no clear change"
+    return f"{phase.change:+.1%} of A's time" if is_clear else "no clear change"
 
 
 def _gate(summary: Summary) -> list[str]:

@@ -117,7 +117,7 @@ def _shares(chart: Shares) -> str:
     for label, parts in chart.rows:
         pieces = [
             f'<span class="c{names.index(name)}" style="width:{100 * value / longest:.2f}%" '
-            f'title="{escape(name)} {chart.spell(value)}">{chart.spell(value) if value > longest / 6 else ""}</span>'
+            f'title="{escape(name)} {chart.spell(value)}">{chart.spell(value) if value > longest / 8 else ""}</span>'
             for name, value in parts.items()
             if value
         ]

@@ -3,6 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from stepwatch.analysis.evidence import Evidence
 from stepwatch.analysis.opening import AnySummary, Opened
 from stepwatch.records import bench, compare, tune
@@ -80,7 +82,7 @@ def _environment(environment: Environment) -> Table:
     rows = {
         "Device": environment.device not in (None, "cpu")
         and environment.hardware + (f", {size(memory)}" if memory else ""),
-        "Host": f"{environment.cpu or 'CPU'}, {environment.cpu_cores} cores, {size(environment.host_memory_bytes)}",
+        "Host": f"{replace(environment, device=None).hardware}, {size(environment.host_memory_bytes)}",
         "Threads": environment.threads,
         "System": environment.platform,
         "Versions": ", ".join(f"{name} {version}" for name, version in versions.items() if version),

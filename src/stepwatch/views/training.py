@@ -34,7 +34,7 @@ def print_summary(summary: TrainingSummary, console: Console) -> None:
 
 
 def training_blocks(summary: TrainingSummary) -> list[Block]:
-    kinds = ", ".join(dict.fromkeys(finding.kind for finding in summary.findings))
+    kinds = ", ".join(dict.fromkeys(finding.kind.replace("_", " ") for finding in summary.findings))
     verdict = f"Found: {kinds}." if kinds else "No findings." if summary.measured_steps else ""
     failed = [f"The script ended with status {summary.exit_status}."] if summary.exit_status else []
     if not summary.steps:
