@@ -110,9 +110,7 @@ def stepwatch(command, folder, *words):
 def tune_a_model(name, folder, rounds, compiles):
     summary = stepwatch("tune", folder, f"{__file__}:make", "--model-kwargs", f"name={name}", "--budget", 150)
     for trial in summary["trials"]:
-        print(
-            f"    {trial['change']}: {trial['outcome']} {trial['speedup'] or 0:.2f}, {trial['seconds']:.0f} s {trial['reason'] or ''}"
-        )
+        print("    {change}: {outcome} {speedup}, {seconds:.0f} s, {reason}".format(**trial))
     tuned = sw.Settings(**summary["settings"]).changes()
     arms = {"eager": {}, "tuned": tuned, "by hand": BY_HAND}
     if summary["numerics"] == "mixed":

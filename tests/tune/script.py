@@ -62,6 +62,10 @@ try:
                 torch.save({"step": step}, file)
             save_file({"bias": model.head.bias}, "model.safetensors")
             Path("old.pth").unlink()
+            Path("new.ckpt").write_bytes(b"")
+            Path("new.ckpt").chmod(0o600)
+            Path("checkpoint-2").mkdir()
+            Path("checkpoint-2", "state.json").write_text("{}")
 finally:
     Path("closing-code").touch()
 print(model.seen, logits.dtype, optimizer.param_groups[0]["fused"], optimizer.state_dict()["param_groups"][0]["fused"])

@@ -206,7 +206,7 @@ class _Tuning:
                 "The number of loader workers was left alone: more could repeat the samples of an iterable data set."
             )
         if left := sorted(screen.survey.chosen):
-            notes.append(f"Left as your code has it: {', '.join(left)}.")
+            notes.append(f"Left as you have set them: {', '.join(left)}.")
         if not search.baseline.fits:
             notes.append(
                 f"The baseline does not fit in {self._options.memory_limit}, so a slower result may be the price."

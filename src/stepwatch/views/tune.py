@@ -173,8 +173,9 @@ def _conditions(summary: Summary) -> list[str]:
     rounds = (
         f" The speed-up is from {summary.rounds} rounds of fresh processes." if summary.rounds and summary.gains else ""
     )
+    trials = f"{len(summary.trials)} trial{'s' * (len(summary.trials) != 1)}"
     machine = f"{summary.environment.hardware}, torch {summary.environment.torch}."
-    lines = [f"{machine} {len(summary.trials)} trials in {duration(summary.elapsed_sec)}.{rounds}"]
+    lines = [f"{machine} {trials} in {duration(summary.elapsed_sec)}.{rounds}"]
     if summary.saved_to and summary.gains:
         use = "watch" if summary.is_script else "fit" if summary.mode == "train" else "bench"
         lines.append(f"Use it with: stepwatch {use} --settings {shlex.quote(summary.saved_to)} ...")

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 _SUFFIXES = {".pt", ".pth", ".ckpt", ".safetensors"}
+_FOLDER = re.compile(r"checkpoint-\d+")  # transformers would resume from what a trial left in one.
 
 
 class _Overlay:
@@ -35,9 +37,9 @@ class _Overlay:
         """Downloaded weights are let through, or every trial would fetch them again."""
         if not _is_path(path):
             return False
-        return self.to_read(path) is not path or (
-            not _SUFFIXES.isdisjoint(Path(path).suffixes) and ".cache" not in Path(path).parts
-        )
+        parts = Path(path).parts
+        is_checkpoint = not _SUFFIXES.isdisjoint(Path(path).suffixes) or any(map(_FOLDER.fullmatch, parts))
+        return self.to_read(path) is not path or (is_checkpoint and ".cache" not in parts)
 
 
 def divert_checkpoints(scratch: Path) -> None:
@@ -61,16 +63,20 @@ def divert_checkpoints(scratch: Path) -> None:
             shutil.copyfileobj(source, target)
         return dst
 
+    def making_a_folder(make: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        make(overlay.to_write(path) if overlay.guards(path) else path, *args, **kwargs)
+
     def removing(remove: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not overlay.guards(path):  # Scripts that keep the latest few delete the others.
             remove(path, *args, **kwargs)
 
     def removing_a_tree(remove: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        if not any(map(overlay.guards, Path(os.fsdecode(path)).rglob("*"))):
+        if not any(map(overlay.guards, (path, *Path(os.fsdecode(path)).rglob("*")))):
             remove(path, *args, **kwargs)
 
     _wrap(saving, (torch, "save"), (torch.serialization, "save"))
-    _wrap(loading, (torch, "load"))
+    _wrap(loading, (torch, "load"), *((os, name) for name in ("stat", "lstat", "chmod", "utime", "listdir")))
+    _wrap(making_a_folder, (os, "mkdir"))
     _wrap(opening, (builtins, "open"), (io, "open"))
     _wrap(moving, (os, "rename"), (os, "replace"), *((shutil, name) for name in ("move", "copy", "copy2", "copyfile")))
     _wrap(removing, (os, "remove"), (os, "unlink"))

@@ -33,7 +33,7 @@ def _users_traceback(error: BaseException) -> str:
 
 
 def _is_plumbing(frame: traceback.FrameSummary) -> bool:
-    return frame.filename.startswith((_PACKAGE, "<frozen importlib")) or frame.name in _MODULE_CALLS
+    return frame.filename.startswith((_PACKAGE, "<frozen importlib", "<frozen runpy")) or frame.name in _MODULE_CALLS
 
 
 def _printable(text: str) -> str:
