@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu lint figures
 
 demo: .venv/installed
 	$(BIN)/stepwatch bench resnet18 -b 8 --img-size 112 --detail
@@ -17,6 +17,13 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# All but timm_counts.py, which needs one of timm's published tables.
+FIGURES := bench_overhead watch_overhead watch_findings fit_overhead fit_ensemble fit_memory fit_kills \
+	compare_errors tune_gains recipes report_cost
+
+figures: .venv/installed
+	set -e; for name in $(FIGURES); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py; done
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
