@@ -22,7 +22,7 @@ BRIEFLY = {
 }
 NEEDS_MORE = re.compile(r"stepwatch\.monitor|recipes")
 """Fragments for a framework or a trained recipe, which the tests of those run."""
-OTHER_PROGRAMS = re.compile(r"SBATCH|srun|torchrun|benchmarks/|pip |train\.py|python ")
+OTHER_PROGRAMS = re.compile(r"SBATCH|srun|rdzv|torchrun|benchmarks/|pip |train\.py|python ")
 
 
 def blocks(page, language):

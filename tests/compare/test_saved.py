@@ -73,6 +73,7 @@ RESAVED = {
         f"{number or ''},{line}" for number, line in enumerate(text.split())
     ).encode(),
     "a date in place of a count": lambda text: text.replace("2.04", "02-Apr").encode(),
+    "a total": lambda text: f"{text}Total,1460.50,,2312,960,\n".encode(),
     "scientific": lambda text: text.replace("1000.50", "1.0005E+03").encode(),
 }
 

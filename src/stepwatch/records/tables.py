@@ -16,6 +16,7 @@ from stepwatch.records.numerals import decimal_marks, read_number
 _MODES = {"infer": "inference", "train": "train"}
 _FIGURES = {"samples_per_sec", "step_time", "batch_size", "img_size", "gmacs", "macts"}
 _NUMERIC = {"param_count", *(f"{prefix}_{figure}" for prefix in _MODES for figure in _FIGURES)}
+_NOT_MODELS = ("", "total", "totals", "grand total", "sum", "average", "mean", "median")
 _TITLE_ROWS = 50
 _MAX_ROWS = 100_000
 _NAMED = re.compile(r"benchmark-(?:infer|train)-(\w+)-(n[chw]{3})-pt(\d+)-(cu\d+|rocm\d+|cpu)-(\w+)(-dynamo)?", re.I)
@@ -119,7 +120,7 @@ def _results(rows: Sequence[_Row], mark: str | None, path: Path) -> list[BenchRe
             name: _figure(cell, name, mark, f"{path}, {where}") for name, cell in cells.items() if name in _NUMERIC
         }
         for prefix, mode in _MODES.items():
-            if model and any(name.startswith(prefix) for name in figures):
+            if model.lower() not in _NOT_MODELS and any(name.startswith(prefix) for name in figures):
                 results.append(_result(model, mode, prefix, figures, cells.get("error", "").strip()))
     if not results:
         raise UsageError(f"{path} has no row with figures.")
