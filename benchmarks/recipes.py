@@ -8,10 +8,10 @@ neither run has met, then tries to tell the direction of undersampling from thei
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -31,34 +31,38 @@ from stepwatch.workloads.recipes.mri.slices import Slices
 from stepwatch.workloads.recipes.mri.volumes import describe
 
 SECONDS, GAIN_DB, TOP1 = 180, 6, 88
-TRAINING_ON = ("steps=384", "adversary_warmup=128", "lr=0.001")
+TRAINING_ON = ("steps=288", "adversary_warmup=96", "lr=0.001")
 STRENGTH = 0.1
 PROBE_VOLUMES = 150
 
 
 def fit(recipe, seed, out, *options):
-    """The last validation, and the whole command's seconds. A run that --keep already holds is not repeated."""
+    """The last validation, and the command's wall and CPU seconds. A run that --keep holds is not repeated."""
     record = out.with_suffix(".json")
     if not record.exists():
         command = [sys.executable, "-m", "stepwatch", "fit", f"recipe:{recipe}", "--seed", str(seed), "--out", str(out)]
-        began = time.monotonic()
+        began = os.times()
         done = subprocess.run([*command, *(["--model-kwargs", *options] if options else [])], capture_output=True)
         if done.returncode:
             sys.exit(done.stderr.decode())
-        seconds = time.monotonic() - began
+        ended = os.times()
+        seconds = [ended.elapsed - began.elapsed, sum(ended[2:4]) - sum(began[2:4])]
         record.write_text(json.dumps([json.loads((out / "summary.json").read_text())["validation"], seconds]))
     return json.loads(record.read_text())
 
 
 def default_run(recipe, seed, folder):
-    scores, seconds = fit(recipe, seed, folder / f"{recipe}-{seed}")
+    scores, (seconds, cpu_seconds) = fit(recipe, seed, folder / f"{recipe}-{seed}")
     if recipe == "mri":
         good = scores["psnr"] - scores["zero_filled_psnr"] >= GAIN_DB and scores["least_psnr_gain"] > 0
     else:
         good = scores["top1"] >= TOP1
     met = good and seconds <= SECONDS
     figures = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
-    print(f"{recipe} seed {seed}: {seconds:.0f} s  {figures}  {'met' if met else 'MISSED'}", flush=True)
+    print(
+        f"{recipe} seed {seed}: {seconds:.0f} s ({cpu_seconds:.0f} s of CPU)  {figures}  {'met' if met else 'MISSED'}",
+        flush=True,
+    )
     return met
 
 

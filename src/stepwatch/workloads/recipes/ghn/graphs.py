@@ -68,8 +68,10 @@ def extract_graph(model: nn.Module) -> Graph:
             inputs = [0]
         elif call.target in ("size", "dim", getattr):  # A shape carries no data.
             inputs = []
-        is_layer = call.op == "call_module"
-        made = _layer(model.get_submodule(str(call.target)), names) if is_layer else _function(call, len(operands))
+        if call.op == "call_module":
+            made = _layer(model.get_submodule(str(call.target)), names)
+        else:
+            made = _function(call, joins=len(operands) > 1 and len(inputs) > 1)
         for node in made:
             node.inputs, inputs = inputs, [len(nodes)]
             nodes.append(node)
@@ -142,11 +144,11 @@ def _layer(module: Any, unclaimed: dict[int, str]) -> list[Node]:
     return [Node("glob_avg", [])] if isinstance(module, _GLOBAL_POOLS) else []
 
 
-def _function(call: fx.Node, operands: int) -> list[Node]:
+def _function(call: fx.Node, *, joins: bool) -> list[Node]:
     if call.op not in ("call_function", "call_method"):
         return []
     name = getattr(call.target, "__name__", str(call.target)).rstrip("_")
-    if name in _JOINS and operands > 1:
+    if joins and name in _JOINS:
         return [Node(_JOINS[name], [])]
     if name in ("max_pool2d", "avg_pool2d"):
         return [_pool(name.removesuffix("2d"), call.args[1] if call.args[1:] else call.kwargs["kernel_size"])]

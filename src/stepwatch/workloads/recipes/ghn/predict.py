@@ -32,9 +32,8 @@ def fill_weights(hypernetwork: Hypernetwork, model: nn.Module, images: Tensor | 
         images: A batch of training images. Batch norm's statistics cannot be predicted, so they are measured on these.
             Without them the statistics are reset, which suits fine-tuning and not evaluation.
     """
-    if not isinstance(model, nn.Module) or not any(
-        isinstance(m, nn.Conv2d | nn.Linear) for m in model.children() for m in m.modules()
-    ):
+    layers = list(model.modules())[1:] if isinstance(model, nn.Module) else []
+    if not any(isinstance(layer, nn.Conv2d | nn.Linear) for layer in layers):
         raise sw.UsageError(f"fill_weights takes a network with Conv2d or Linear layers, not a {type(model).__name__}.")
     if images is not None and not (isinstance(images, Tensor) and images.ndim == 4 and len(images) > 1):
         raise sw.UsageError("images must be a tensor of (batch, channels, height, width), with two images or more.")

@@ -36,7 +36,7 @@ def make(
     auxiliary_weight: float = 0.4,
     lr: float = 2e-3,
     weight_decay: float = 1e-5,
-    steps: int = 1500,
+    steps: int = 1200,
 ) -> sw.Workload:
     """
     Args:

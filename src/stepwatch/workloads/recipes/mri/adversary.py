@@ -34,7 +34,9 @@ class Discriminator(nn.Module):
         images = images.to(self.head.weight.dtype)
         upright, turned = (self.features(each).sum(dim=(2, 3)) for each in (images, images.mT))
         # What has no direction cancels. Streaks are faint beside the anatomy, and would be lost in it.
-        return self.head((upright - turned) / images[0].numel() ** 0.5).squeeze(1).float()
+        contrast = (upright - turned) / images[0].numel() ** 0.5
+        # Not a call of the layer: its second derivative has strides that DDP warns of.
+        return ((contrast * self.head.weight).sum(dim=1) + self.head.bias).float()
 
 
 class OrientationAdversary(nn.Module):
