@@ -110,7 +110,7 @@ def stepwatch(command, folder, *words):
 def tune_a_model(name, folder, rounds, compiles):
     summary = stepwatch("tune", folder, f"{__file__}:make", "--model-kwargs", f"name={name}", "--budget", 150)
     for trial in summary["trials"]:
-        print("    {change}: {outcome} {speedup}, {seconds:.0f} s, {reason}".format(**trial))
+        print("    {change}: {outcome} {speedup}, {elapsed_sec:.0f} s, {reason}".format(**trial))
     tuned = sw.Settings(**summary["settings"]).changes()
     arms = {"eager": {}, "tuned": tuned, "by hand": BY_HAND}
     if summary["numerics"] == "mixed":

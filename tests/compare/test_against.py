@@ -73,8 +73,10 @@ def test_a_module_found_by_an_absolute_path_is_the_revisions_too(repository, ste
 
 
 def test_a_new_workload_file_serves_both_sides(repository, stepwatch_command):
-    Path("new.py").write_text(WORK)
-    outcome = stepwatch_command("compare", "new.py:make", "--against", "main", *QUICK)
+    Path("bench").mkdir()
+    Path("bench/beside.py").touch()
+    Path("bench/new.py").write_text("import beside" + WORK)
+    outcome = stepwatch_command("compare", "bench/new.py:make", "--against", "main", *QUICK)
     assert "new.py is not in main" in outcome.out
     assert "No imported module differs" in outcome.out
 

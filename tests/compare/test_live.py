@@ -29,7 +29,9 @@ def test_two_workloads_and_a_tripped_gate(stepwatch_command):
     assert json.loads(Path("s.json").read_text()) == summary
     assert Path("m.md").read_text().startswith("**B is slower")
     played = [json.loads(line) for line in Path(summary["folder"], "rounds.jsonl").read_text().splitlines()]
-    seconds = [sum(each["trials"][arm]["wall_seconds"] for each in played) for arm in (0, 1)]
+    seconds = [
+        sum(each["trials"][arm]["measurements"][0]["timing"]["window"]["seconds"] for each in played) for arm in (0, 1)
+    ]
     assert summary["speedup"] == pytest.approx(seconds[0] / seconds[1])
     assert len(played) == summary["rounds"] >= 3
     assert played[0]["interpreters"] == played[1]["interpreters"][::-1]
@@ -60,11 +62,11 @@ def test_the_idle_arm_does_not_run(stepwatch_command):
 
 
 def test_settings_files_and_several_arms(stepwatch_command):
-    Path("b.toml").write_text("clip_grad = 1.0\n")
+    Path("b.toml").write_text("clip_grad = 1.0\naccumulate = 1\n")
     outcome = stepwatch_command("compare", MAKE, "--vs", "b.toml", "--vs=batch_size=64", "--accumulate", 2, *QUICK)
     a, b, c = outcome.summary["arms"]
     assert [arm["settings"]["clip_grad"] for arm in (a, b, c)] == [None, 1, None]
-    assert [arm["result"]["samples_per_step"] for arm in (a, b, c)] == [8, 8, 128]
+    assert [arm["result"]["samples_per_step"] for arm in (a, b, c)] == [8, 4, 128]
     assert outcome.summary["comparisons"][1]["verdict"] == "faster"
     assert "Batch sizes differ: 4 in A, 4 in B, 64 in C" in outcome.out
 

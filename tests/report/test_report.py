@@ -71,7 +71,7 @@ def test_a_killed_run_is_the_latest_and_leads_with_its_rate(stepwatch_command):
     logged_run(".stepwatch/a", [2000] * 100)
     logged_run(".stepwatch/b", [900_000] + [1000] * 2004)
     out = stepwatch_command("report").out
-    assert out.splitlines()[2].startswith("8,000 samples/s")
+    assert out.splitlines()[2].startswith("8,000 samples/s") and "has not finished" in out.splitlines()[2]
     assert "was killed" in out
     assert out.splitlines()[-1] == "stepwatch watch train.py --out 'a b'"
     listed = stepwatch_command("report", "--list").out.splitlines()
@@ -135,12 +135,15 @@ def test_a_meters_run_can_be_reported_and_compared(in_project):
 
 def test_no_secret_is_stored(stepwatch_command, monkeypatch):
     monkeypatch.setenv("HUB_TOKEN", "hf_abcdef123")
-    Path("work.py").write_text("def make(key):\n    print(key)\n    raise ValueError(key)\n")
+    Path("work.py").write_text("def make(key, token):\n    print(key)\n    raise ValueError(key)\n")
     for command in (["bench"], ["compare", "--vs", "threads=1"], ["fit"]):
-        assert stepwatch_command(*command, "--model-kwargs", "key=hf_abcdef123", "work.py:make").status == 1
+        assert (
+            stepwatch_command(*command, "--model-kwargs", "key=hf_abcdef123", "token=hf_typed", "work.py:make").status
+            == 1
+        )
     stored = [path.read_bytes() for path in Path(".stepwatch").rglob("*") if path.is_file()]
     assert any(b"ValueError: ***" in content for content in stored)
-    assert not any(b"hf_abcdef123" in content for content in stored)
+    assert not any(b"hf_abcdef123" in content or b"hf_typed" in content for content in stored)
 
 
 @pytest.mark.parametrize(

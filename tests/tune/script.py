@@ -64,10 +64,16 @@ try:
             Path("old.pth").unlink()
             Path("new.ckpt").write_bytes(b"")
             Path("new.ckpt").chmod(0o600)
+            with Path("model.bin").open("wb") as file:
+                torch.save({"step": step}, file)
+            Path("old.bin").unlink()
+            os.link("plain.pt", "linked.pt")
+            torch.jit.trace(model.head, torch.ones(8 * 36)).save("traced.pt")
             Path("checkpoint-2").mkdir()
             Path("checkpoint-2", "state.json").write_text("{}")
 finally:
     Path("closing-code").touch()
 print(model.seen, logits.dtype, optimizer.param_groups[0]["fused"], optimizer.state_dict()["param_groups"][0]["fused"])
 torch.save(model, "whole.pt")
+save_file(model.state_dict(), "final.safetensors")
 torch.save(model.state_dict(), "final.pt")

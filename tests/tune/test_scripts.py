@@ -35,6 +35,7 @@ def watch(*words):
 def test_a_script_that_waits_is_tuned_exactly_and_its_files_are_safe(run, only):
     only(FOUR_WORKERS)
     real = ["plain.pt", "renamed.bin", "opened.ckpt", "model.safetensors", "old.pth", "final.pt"]
+    real += ["model.bin", "old.bin", "traced.pt"]
     for name in real:
         Path(name).write_text("real")
     outcome = run("waits", "saves")

@@ -58,7 +58,9 @@ def test_each_level_gets_its_best_and_the_file_applies_it(run, only, stepwatch_c
 
 def test_a_model_that_bfloat16_breaks_is_rejected(run, only):
     only(BFLOAT16)
-    outcome = run("--model-kwargs", "offset=1000")
+    Path("earlier.toml").write_text("threads = 1")
+    outcome = run("--model-kwargs", "offset=1000", "--save", "earlier.toml")
+    assert Path("earlier.toml").read_text() == "threads = 1"
     assert outcomes(outcome) == [("amp_bfloat16", "wrong")]
     assert outcome.summary["trials"][0]["speedup"] > 1.5
     assert (outcome.summary["settings"]["precision"], outcome.summary["speedup"]) == ("float32", 1)
@@ -151,7 +153,9 @@ def test_the_batch_is_split_to_fit_but_under_batch_norm_only_on_request(run, onl
 def test_a_larger_batch_is_labelled(run, only):
     only("batch size")
     assert run().summary["trials"] == []
-    outcome = run("--change-batch")
+    only(BFLOAT16, "batch size")
+    outcome = run("--change-batch", "--numerics", "exact")
+    assert outcome.summary["settings"]["precision"] == "float32"
     assert (outcome.summary["numerics"], outcome.summary["batch_size"]) == ("changed", 128)
     assert "changes the training" in outcome.out and "-b 128" in outcome.out
 

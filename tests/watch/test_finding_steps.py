@@ -108,7 +108,7 @@ def test_the_shortcut_changes_no_figure(forked):
         full, quick = outcome(f"full_{seed}"), outcome(f"quick_{seed}")
         assert quick["returned"] > quick["steps"] / 3
         assert quick["output"] == full["output"] == ""
-        for key in ("steps", "samples", "skipped_steps", "samples_per_sec", "phase_share", "step_p95_ms"):
+        for key in ("steps", "samples", "skipped_steps", "samples_per_sec", "phase_share", "step_time_p95_ms"):
             assert quick[key] == approx(full[key]), (seed, key)
         assert quick["time"]["evaluation_sec"] == approx(full["time"]["evaluation_sec"])
 

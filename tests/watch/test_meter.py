@@ -130,7 +130,7 @@ def test_evaluation_is_apart(make, clock):
     summary = meter.summary()
     assert (summary.samples_per_sec, summary.wall_samples_per_sec) == approx((8, 80 / 15))
     assert (summary.samples, summary.time.evaluation_sec, summary.time.total_sec) == approx((240, 15, 45))
-    assert summary.step_max_ms == approx(1000)
+    assert summary.step_time_max_ms == approx(1000)
 
 
 def test_run_epoch_and_recent_rates(make, clock):
@@ -219,7 +219,7 @@ def test_queued_work_is_timed_on_the_device_without_waiting(make):
     assert meter.rate() == approx(20)
     assert api.syncs == 0
     summary = meter.summary()
-    assert (summary.steps, summary.step_median_ms, summary.step_max_ms) == approx((300, 50, 50))
+    assert (summary.steps, summary.step_time_median_ms, summary.step_time_max_ms) == approx((300, 50, 50))
     # The host waited 4 ms of each 50 for data, and the device never went without.
     assert (summary.host_phase_share["data"], summary.phase_share["data"]) == approx((0.08, 0))
     assert (summary.peak_memory_bytes, api.peak, summary.findings) == (1000, 1000, [])

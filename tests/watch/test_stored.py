@@ -36,7 +36,7 @@ def test_the_summary_and_every_kind_of_record_open_whole():
 def test_the_log_alone_gives_the_stored_figures():
     stored, found = json.loads((SAMPLE / "summary.json").read_text()), as_stored(summarize(Run.open(SAMPLE)))
     assert (found["steps"], found["samples"], found["complete"]) == (8, 30, True)
-    for key in ("samples_per_sec", "phase_share", "step_median_ms", "time"):
+    for key in ("samples_per_sec", "phase_share", "step_time_median_ms", "time"):
         assert found[key] == pytest.approx(stored[key])
     assert [(each["kind"], each["location"]) for each in found["findings"]] == [("input_bound", "/project/train.py:7")]
 

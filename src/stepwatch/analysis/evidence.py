@@ -16,7 +16,7 @@ Points = list[tuple[float, float]]
 _MOST_POINTS = 500
 _MOST_RANKS, _MOST_CURVES = 8, 12
 _PICTURE_TYPES = {".png": "image/png", ".jpg": "image/jpeg", ".jpeg": "image/jpeg"}
-_MOST_PICTURE_BYTES = 5 * 2**20
+PICTURE_BYTES = 5 * 2**20
 _STALL_FACTOR, _LEAST_STALL_SECONDS = 5, 0.05
 
 
@@ -35,7 +35,7 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
 
 
-def evidence_of(run: Run) -> Evidence:
+def evidence_of(run: Run, picture_bytes: int = PICTURE_BYTES) -> Evidence:
     evidence, histories = Evidence(), load_histories(run)
     if histories and histories[0].blocks:
         _add_steps(evidence, histories[0])
@@ -44,8 +44,10 @@ def evidence_of(run: Run) -> Evidence:
         evidence.memory_bytes[history.rank] = _thinned(
             [(_before(history) + step, size) for step, size in sizes if size]
         )
+    if len(histories) > _MOST_RANKS:
+        evidence.notes.append(f"Memory is drawn for the first {_MOST_RANKS} ranks.")
     _add_curves(evidence, run)
-    _add_pictures(evidence, run.folder)
+    _add_pictures(evidence, run.folder, picture_bytes)
     return evidence
 
 
@@ -88,6 +90,8 @@ def _add_curves(evidence: Evidence, run: Run) -> None:
             )
             for name, value in values.items():
                 curves[name] += [] if value is None else [(record.step, value)]
+    if max(len(training), len(validation)) > _MOST_CURVES:
+        evidence.notes.append(f"The first {_MOST_CURVES} metrics are drawn. metrics.jsonl has them all.")
     for kept, curves in ((evidence.training, training), (evidence.validation, validation)):
         kept.update({name: _thinned(points) for name, points in list(curves.items())[:_MOST_CURVES] if points})
 
@@ -101,13 +105,12 @@ def _thinned(points: Points) -> Points:
     return sorted({pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)})
 
 
-def _add_pictures(evidence: Evidence, folder: Path) -> None:
-    room = _MOST_PICTURE_BYTES
+def _add_pictures(evidence: Evidence, folder: Path, room: int) -> None:
     for path in sorted(folder.iterdir()):
         if path.suffix.lower() in _PICTURE_TYPES and path.is_file() and not path.is_symlink():
             if path.stat().st_size > room:
                 evidence.notes.append(
-                    f"{path.name} is left out: pictures are limited to {_MOST_PICTURE_BYTES >> 20} MiB in all."
+                    f"{path.name} is left out: pictures are limited to {PICTURE_BYTES >> 20} MiB in all."
                 )
                 continue
             evidence.pictures.append((path.stem, _PICTURE_TYPES[path.suffix.lower()], path.read_bytes()))

@@ -43,6 +43,11 @@ def errors_of(reference: Fingerprint, other: Fingerprint) -> Errors:
     return errors
 
 
+def is_finite(fingerprint: Fingerprint) -> bool:
+    samples = (*fingerprint.whole_update, *fingerprint.outputs)
+    return None not in fingerprint.losses and all(numpy.isfinite(_values(each)).all() for each in samples)
+
+
 def tolerances_at(level: str, sensitivity: Mapping[str, float] | None = None) -> Errors:
     """`sensitivity` is the baseline's own errors after a nudge of a few roundings. It widens `close`, up to `mixed`."""
     if level == "mixed":

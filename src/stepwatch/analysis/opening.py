@@ -11,13 +11,12 @@ from stepwatch.records import bench, compare, tune
 from stepwatch.records.errors import UsageError
 from stepwatch.records.files import missing_file, read_text
 from stepwatch.records.fit import ValidationMetrics, read_metrics
-from stepwatch.records.run import FORMAT_VERSION, MANIFEST, SUMMARY, Run, check_version
+from stepwatch.records.run import FORMAT_VERSION, MANIFEST, SUMMARY, TRAINING_COMMANDS, Run, check_version
 from stepwatch.records.tables import TimmTable, conditions_in_name, read_csv_table, read_json_table
 from stepwatch.records.training import TrainingSummary
 
 AnySummary = bench.Summary | compare.Summary | tune.Summary | TrainingSummary | TimmTable
 
-TRAINING_COMMANDS = ("watch", "fit", "meter")
 _SUMMARIES: dict[str, Any] = {
     "bench": bench.Summary,
     "compare": compare.Summary,
@@ -41,7 +40,7 @@ def open_results(path: Path) -> Opened:
         return Opened(label, _read_file(path))
     run = Run.open(path if path.is_dir() else path.parent)
     if run.manifest.command in TRAINING_COMMANDS:
-        return Opened(label, _of_training(run), run)
+        return Opened(label, training_summary(run), run)
     if not (run.folder / SUMMARY).exists():
         raise UsageError(f"{label} has no results yet: its {run.manifest.command} has just begun, or was killed then.")
     return Opened(label, stored_summary(run), run)
@@ -55,10 +54,13 @@ def stored_summary(run: Run) -> AnySummary:
         raise UsageError(f"{path} is damaged: {error}.") from None
 
 
-def _of_training(run: Run) -> TrainingSummary:
+def training_summary(run: Run) -> TrainingSummary:
     """The logs are the truth. A stored summary that is as recent also knows what only its command did."""
     fresh = summarize(run)
-    stored = stored_summary(run) if (run.folder / SUMMARY).exists() else None
+    try:
+        stored = stored_summary(run)
+    except UsageError:
+        stored = None
     if isinstance(stored, TrainingSummary) and (stored.steps, len(stored.ranks)) == (fresh.steps, len(fresh.ranks)):
         return stored
     evaluations = [record.metrics for record in read_metrics(run) if isinstance(record, ValidationMetrics)]

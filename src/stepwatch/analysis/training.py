@@ -138,7 +138,7 @@ def _step_times(history: History) -> dict[str, Any]:
     if not history.work.steps:
         return {}
     figures = np.percentile(history.step_seconds, [50, 95, 100]) * 1000
-    return dict(zip(("step_median_ms", "step_p95_ms", "step_max_ms"), figures.tolist(), strict=True))
+    return dict(zip(("step_time_median_ms", "step_time_p95_ms", "step_time_max_ms"), figures.tolist(), strict=True))
 
 
 def _settled(history: History) -> bool | None:

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, settings_from
 from stepwatch.cli.workload_flags import ModelKwargs, WorkloadFlags, options_from, spell_out
 from stepwatch.records.errors import UsageError
-from stepwatch.records.files import check_writable, write_atomically
+from stepwatch.records.files import check_writable, shown, write_atomically
 from stepwatch.records.fit import FitOptions, FitOrder, FitOutcome
 from stepwatch.records.options import check_number
 from stepwatch.records.run import to_json
@@ -84,6 +84,5 @@ def _report(outcome: FitOutcome, json: Path | None) -> int:
         if json is not None:
             write_atomically(json, to_json(outcome.summary))
         print_summary(outcome.summary, Console(highlight=False))
-        folder = Path(outcome.folder)
-        print(printable(f"Saved in {folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder}"))
+        print(printable(f"Saved in {shown(Path(outcome.folder))}"))
     return 130 if outcome.interrupted else 0

@@ -19,9 +19,9 @@ from stepwatch.monitor.options import ATTACHED, HOW_STEPS_ARE_FOUND, ProbeOption
 from stepwatch.monitor.relay import end_like
 from stepwatch.records.environment import host_environment
 from stepwatch.records.errors import UsageError
-from stepwatch.records.files import check_writable, write_atomically
+from stepwatch.records.files import check_writable, shown, write_atomically
 from stepwatch.records.options import check_number
-from stepwatch.records.run import SUMMARY, Run, to_json
+from stepwatch.records.run import SUMMARY, TRAINING_COMMANDS, Run, to_json
 from stepwatch.records.settings import Settings
 from stepwatch.records.training import TrainingSummary
 from stepwatch.views.live import live_view, status_lines
@@ -171,7 +171,7 @@ def _conclude(run: Run, status: int) -> TrainingSummary:
 def _print(summary: TrainingSummary, run: Run, console: Console) -> None:
     console.print()
     print_summary(summary, console)
-    folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder
+    folder = shown(run.folder)
     traces = sorted(run.folder.glob("trace-rank-*.json"))
     lines = [f"Trace: {folder / traces[0].name} (open it at ui.perfetto.dev)"] if traces else []
     lines += _pointer_to_tune(summary, run)
@@ -188,15 +188,15 @@ def _pointer_to_tune(summary: TrainingSummary, run: Run) -> list[str]:
 
 def _latest_run() -> Run:
     for run in Run.saved():
-        if run.manifest.command in ("watch", "meter", "fit"):
+        if run.manifest.command in TRAINING_COMMANDS:
             return run
     raise UsageError("There is no training run under .stepwatch here. Name its folder: stepwatch watch --follow DIR")
 
 
 def _follow(run: Run, json: Path | None) -> int:
-    from stepwatch.analysis.training import summarize
+    from stepwatch.analysis.opening import training_summary
 
-    if run.manifest.command not in ("watch", "meter", "fit"):
+    if run.manifest.command not in TRAINING_COMMANDS:
         raise UsageError(f"{run.folder} is a run of {run.manifest.command}, which has no training to follow.")
     display = _Display(run, following=True)
     try:
@@ -208,7 +208,7 @@ def _follow(run: Run, json: Path | None) -> int:
             display.tick()
     finally:
         display.close()
-    summary = summarize(run)
+    summary = training_summary(run)
     if json is not None:
         write_atomically(json, to_json(summary))
     _print(summary, run, Console(highlight=False))

@@ -157,6 +157,8 @@ class Lineup:
             self.warnings += [
                 f"{flag_name(name)} has no effect on inference." for name in sorted(given & TRAINING_ONLY)
             ]
+        if "clip_mode" in given and "clip_grad" not in given:
+            self.warnings.append("--clip-mode has no effect without --clip-grad.")
         if not self._options.with_loader:
             idle = [name for name in LOADER_SETTINGS if name in given]
             self.warnings += [f"{flag_name(name)} has no effect without --with-loader." for name in idle]

@@ -129,7 +129,7 @@ def _idle_options(request: Request) -> list[str]:
     idle = set() if "train" in options.modes else given & TRAINING_ONLY
     if options.bench in PROFILES:
         idle |= given & {"precision", "torchcompile", "torchcompile_mode", "aot_autograd", "fuser", "threads"}
-        idle |= {name for name in ("batch_size", "budget") if getattr(options, name)}
+        idle |= {name for name in ("batch_size", "budget", "num_warm_iter", "num_bench_iter") if getattr(options, name)}
     warnings = [f"{flag_name(name)} has no effect on --bench {options.bench}." for name in sorted(idle)]
     if "clip_mode" in given - idle and settings.clip_grad is None:
         warnings.append("--clip-mode has no effect without --clip-grad.")

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from stepwatch.records.environment import usable_cores
 from stepwatch.records.errors import UsageError, require
 from stepwatch.records.files import check_writable
 from stepwatch.records.fit import FitOrder, FitOutcome, run_to_continue
@@ -62,8 +63,7 @@ def _check(order: FitOrder) -> None:
 def _start(order: FitOrder, rank: int, exchange: Path) -> Rank:
     environment = os.environ | {"STEPWATCH_FIT_ORDER": pickle.dumps(order).hex()}
     if order.nproc > 1:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores = min(cores, psutil.cpu_count(logical=False) or cores)
+        cores = min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
         environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // order.nproc)))
         # As torchrun sets them, for the user's own code.
         environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stepwatch.analysis.evidence import evidence_of
-from stepwatch.analysis.opening import TRAINING_COMMANDS, Opened, open_results, stored_summary
+from stepwatch.analysis.evidence import PICTURE_BYTES, evidence_of
+from stepwatch.analysis.opening import Opened, open_results, stored_summary
 from stepwatch.records.errors import UsageError
-from stepwatch.records.files import check_writable, write_atomically
-from stepwatch.records.run import MANIFEST, RUNS_HOME, SUMMARY, Run
+from stepwatch.records.files import check_writable, shown, write_atomically
+from stepwatch.records.run import MANIFEST, RUNS_HOME, SUMMARY, TRAINING_COMMANDS, Run
 from stepwatch.records.timm_rows import inert_csv
 from stepwatch.views.blocks import Block, Table, as_markdown, as_text
 from stepwatch.views.page import as_page
@@ -28,9 +28,8 @@ class Report(Displayed):
         self._opened = opened
         self.summaries = [each.summary for each in opened]
         runs = [each.run if each.run and each.run.manifest.command in TRAINING_COMMANDS else None for each in opened]
-        self._made = report_blocks(
-            [(each, evidence_of(run) if run else None) for each, run in zip(opened, runs, strict=True)]
-        )
+        evidence = [evidence_of(run, PICTURE_BYTES // sum(map(bool, runs))) if run else None for run in runs]
+        self._made = report_blocks(list(zip(opened, evidence, strict=True)))
 
     def _blocks(self) -> list[Block]:
         return self._made
@@ -41,7 +40,8 @@ class Report(Displayed):
 
 def report(*runs: Place, html: Place | None = None, markdown: Place | None = None, csv: Place | None = None) -> Report:
     """Read run folders, summary files or timm's tables; by default, the latest run. Write any of the three files."""
-    paths = [Path(each) for each in runs] or [_named(saved_runs(RUNS_HOME)[0])]
+    given = [each for entry in runs for each in (entry if isinstance(entry, list | tuple) else [entry])]
+    paths = [Path(each) for each in given] or [shown(saved_runs(RUNS_HOME)[0].folder)]
     if len(paths) > _MOST_RUNS:
         raise UsageError(f"{len(paths)} runs are over the limit of {_MOST_RUNS} in one report.")
     outputs = {
@@ -50,6 +50,7 @@ def report(*runs: Place, html: Place | None = None, markdown: Place | None = Non
         if path
     }
     taken = {(each.expanduser() / name).resolve() for each in paths for name in ("", MANIFEST, SUMMARY)}
+    taken |= {file.resolve() for each in paths for kind in ("jsonl", "pt", "toml") for file in each.glob(f"*.{kind}")}
     for flag, path in outputs.items():
         check_writable(path, flag)
         if path.resolve() in taken:
@@ -79,9 +80,5 @@ def listing(home: Path) -> str:
             answer = answer_of(stored_summary(run)) if (run.folder / SUMMARY).exists() else "Under way, or killed."
         except UsageError as error:
             answer = str(error)
-        rows.append([str(_named(run)), run.manifest.started[:16].replace("T", " "), run.manifest.command, answer])
+        rows.append([str(shown(run.folder)), run.manifest.started[:16].replace("T", " "), run.manifest.command, answer])
     return as_text([Table(rows, left=range(4))])
-
-
-def _named(run: Run) -> Path:
-    return run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder

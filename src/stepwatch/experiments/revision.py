@@ -96,6 +96,9 @@ def _link(original: Path, link: Path) -> None:
         if not link.exists():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(original, target_is_directory=original.is_dir())
+        elif original.is_dir() and link.is_dir() and not link.is_symlink():  # The borrowed file's folder
+            for child in original.iterdir():
+                _link(child, link / child.name)
 
 
 def _git(folder: Path, *arguments: str, index: Path | None = None, may_fail: bool = False) -> str | None:

@@ -79,9 +79,6 @@ class Contest:
         self._played += 1
         return played
 
-    def output_of(self, arm: int) -> bytes:
-        return b"".join(worker.take_output() for worker in self._workers_of(arm))
-
     def _interleaved(self, meeting: Path) -> dict[int, list[Measurement]] | None:
         """None if the arms do not fit in memory together."""
         try:
@@ -211,6 +208,5 @@ class Contest:
             batch_size_asked=size,
             batch_size=size,
             ranks=order.ranks,
-            wall_seconds=sum(each.timing.window.seconds for each in measurements[:1] if each.timing),
             measurements=measurements,
         )

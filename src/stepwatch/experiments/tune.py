@@ -184,12 +184,17 @@ class _Tuning:
             )
             return
         self._add_utilisation(settings)
-        for path in filter(None, (self._run.folder / TUNED_FILE, options.save)):
+        keeps_file = not summary.gains and options.save is not None and options.save.is_file()
+        if keeps_file:
+            summary.notes.append(f"{options.save} is left as it was.")
+        for path in filter(None, (self._run.folder / TUNED_FILE, None if keeps_file else options.save)):
             write_atomically(path, settings_file(summary, settings))
             summary.saved_to = str(path)
 
     def _add_notes(self, search: Search) -> None:
         screen, notes = self._screen, self._summary.notes
+        if screen.first.fingerprint and screen.first.fingerprint.is_blank:
+            notes.append("The forward pass returns no tensor, number or text, so numerics could not be checked.")
         if not search.judge.is_repeatable:
             notes.append(
                 "Two runs from the same seeds gave different results, so numerics could not be checked. "
@@ -214,7 +219,7 @@ class _Tuning:
 
     def _add_utilisation(self, settings: Settings) -> None:
         summary, flops = self._summary, self._screen.survey.flops_per_step
-        if not flops or not summary.step_time_ms or summary.batch_size:
+        if not flops or not summary.step_time_ms or summary.batch_size or self._screen.survey.distinct_shapes > 1:
             return
         summary.flops_per_sec = flops / summary.step_time_ms * 1000
         outcome = run_jobs([(self._workers[0], settings)], "checking:peak_under", timeout=self._options.timeout)

@@ -12,12 +12,12 @@ import msgspec
 from stepwatch.experiments.rounds import Entrant
 from stepwatch.records.errors import UsageError, did_you_mean
 from stepwatch.records.options import check_number
-from stepwatch.records.settings import Settings
+from stepwatch.records.settings import Settings, read_settings_file
 from stepwatch.records.trials import TrialOrder
 from stepwatch.records.workloads import WorkloadOptions
 
 Variant = Mapping[str, Any] | Settings | str | os.PathLike[str]
-"""Changes by name; or whole settings, or their file, whose differences from the defaults are the changes."""
+"""Changes by name; or a settings file; or whole settings, whose differences from the defaults are the changes."""
 
 _KEYWORD = "model_kwargs."
 _SETTINGS = [field.name for field in dataclasses.fields(Settings)]
@@ -28,10 +28,10 @@ def varied(base: Entrant, variant: Variant) -> Entrant:
     if isinstance(variant, Mapping):
         changes = {str(key).replace("-", "_"): value for key, value in variant.items()}
         label = _spelt(changes)
+    elif isinstance(variant, Settings):
+        changes, label = variant.changes() | {"tuned_on": variant.tuned_on}, _spelt(variant.changes())
     else:
-        settings = variant if isinstance(variant, Settings) else Settings.load(variant)
-        label = _spelt(settings.changes()) if isinstance(variant, Settings) else str(Path(variant))
-        changes = settings.changes() | {"tuned_on": settings.tuned_on}
+        changes, label = read_settings_file(variant), str(Path(variant))
     try:
         return Entrant(f"{base.label} with {label or 'no change'}", _changed(base.order, changes), base.checkout)
     except UsageError as error:

@@ -189,7 +189,11 @@ class Worker:
         """The end of what the job wrote, where a crash or a hang leaves its stack."""
         lines = self._read_log().decode(errors="replace").splitlines()
         plumbing = rf'{re.escape(str(_PACKAGE))}|"<(string|frozen)|_call_impl$|^Extension modules:'
-        return "\n".join([line for line in lines if not re.search(plumbing, line)][-40:]).strip() or None
+        kept = [line for line in lines if not re.search(plumbing, line)]
+        stack = next((number for number, line in enumerate(kept) if "most recent call first" in line), None)
+        if stack is not None and len(kept) - stack > 40:  # Its innermost frames come first, and the user's may be last.
+            kept[stack + 20 : -15] = ["  ..."]
+        return "\n".join(kept[-40:]).strip() or None
 
 
 class Workers:

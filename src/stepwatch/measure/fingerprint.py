@@ -4,6 +4,7 @@ import hashlib
 import math
 import random
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from stepwatch.measure.nests import tensors_in
+from stepwatch.measure.nests import children_of, tensors_in
 from stepwatch.records.fingerprint import Fingerprint, Sample
 
 _SAMPLED_ELEMENTS = 2048
@@ -32,6 +33,7 @@ class Fingerprinter:
         self._digest, self._batches = hashlib.sha256(), hashlib.sha256()
         self._losses: list[float] = []
         self._outputs: list[Sample] = []
+        self._saw_output = False
 
     def add_batch(self, batch: Any) -> None:
         for tensor in tensors_in(batch):
@@ -41,9 +43,17 @@ class Fingerprinter:
         self._losses.append(loss)
 
     def add_output(self, output: Any) -> None:
-        for tensor in tensors_in(output):
-            self._digest.update(_bits(tensor))
-            self._outputs += [_sample(_sampled(tensor), tensor)] if _is_real(tensor) else []
+        if isinstance(output, numpy.ndarray | numpy.generic | list | float | int):
+            with suppress(TypeError, ValueError, RuntimeError):  # Not numbers, or not of one shape.
+                output = output if next(tensors_in(output), None) is not None else torch.as_tensor(output)
+        if isinstance(output, Tensor):
+            self._digest.update(_bits(output))
+            self._outputs += [_sample(_sampled(output), output)] if _is_real(output) else []
+        elif isinstance(output, str):
+            self._digest.update(output.encode(errors="replace"))
+        self._saw_output |= isinstance(output, Tensor | str)
+        for child in children_of(output):
+            self.add_output(child)
 
     def note_weights(self, optimizer: Any) -> None:
         if id(optimizer) not in self._by_optimizer:
@@ -75,6 +85,7 @@ class Fingerprinter:
             draws_random_numbers=draws_random_numbers,
             losses=[loss if math.isfinite(loss) else None for loss in self._losses],
             outputs=self._outputs,
+            is_blank=not (self._saw_output or self._by_optimizer),
         )
         self._digest.update(repr(self._losses).encode())
         for trained in self._by_optimizer.values():

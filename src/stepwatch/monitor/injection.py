@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -104,6 +104,8 @@ class Injection:
                 self._on_model(module)
                 if not any(map(nn.parameter.is_lazy, module.parameters())):
                     self._layout.convert(module)
+                if self._settings.channels_last:
+                    _let_any_layout_be_saved()
         kind = self._models[key][1]
         if kind is not None and torch.is_autocast_enabled(kind):
             self.chosen.add("precision")
@@ -180,6 +182,27 @@ def inject(settings: Settings) -> None:
             warn(warning)
 
     Injection(settings, lambda model: check_hardware(next(model.parameters()).device) if settings.tuned_on else None)
+
+
+@functools.cache
+def _let_any_layout_be_saved() -> None:
+    """Both refuse channels-last weights, and a script meets them at its end, where no trial has been."""
+    torch.nn.utils.parameters_to_vector = lambda parameters: torch.cat([each.reshape(-1) for each in parameters])
+    with suppress(ImportError):
+        import safetensors.torch
+
+        # Its inner function, because the script may already hold the outer ones.
+        for name in ("_flatten", "_flatten_as_ptr"):
+            if flatten := getattr(safetensors.torch, name, None):
+                setattr(safetensors.torch, name, functools.partial(_packed, flatten))
+
+
+def _packed(flatten: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    packed = {
+        name: each.contiguous() if isinstance(each, Tensor) and each.ndim in (4, 5) else each
+        for name, each in tensors.items()
+    }
+    return flatten(packed, *args, **kwargs)
 
 
 def _as_expected(tensor: Tensor) -> Tensor:

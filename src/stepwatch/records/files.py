@@ -81,7 +81,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     with replacing(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def check_writable(path: Path, option: str) -> None:
@@ -100,6 +100,11 @@ def check_writable(path: Path, option: str) -> None:
         raise UsageError(f"Cannot write {option} {path}: {reason}. Choose another place.") from None
     if path.exists() and not os.access(path, os.W_OK):
         raise UsageError(f"Cannot write {option} {path}: it is read-only. Choose another place.")
+
+
+def shown(path: Path) -> Path:
+    """Relative to the working directory, where it lies within that."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def is_stream(path: Path) -> bool:

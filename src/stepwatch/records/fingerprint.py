@@ -17,6 +17,8 @@ class Fingerprint(msgspec.Struct, kw_only=True):
     batches: str
     """A digest of the batches."""
     draws_random_numbers: bool
+    is_blank: bool = False
+    """Nothing came out that could be compared."""
     losses: list[float | None] = []
     """One for each step; None if it was not finite."""
     gradients: list[Sample] = []

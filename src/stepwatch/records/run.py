@@ -17,6 +17,7 @@ from stepwatch.records.secrets import encoded, without_secrets
 FORMAT_VERSION = 1
 RUNS_HOME = Path(".stepwatch")
 MANIFEST = "run.json"
+TRAINING_COMMANDS = ("watch", "fit", "meter")
 SUMMARY = "summary.json"
 
 Record = TypeVar("Record")

@@ -6,7 +6,12 @@ import re
 import msgspec
 
 HIDDEN = "***"
-_SECRET_NAME = re.compile(r"(.*[-_.])?(token|secret|password|passwd|credentials?|(api|access|secret)[-_]?key)", re.I)
+_SECRET_NAME = re.compile(
+    r"(?!.*(eos|bos|pad|unk|sep|cls|mask|per)[-_]token)(.*[-_.])?"
+    r"(token|secret|\w*password|passwd|pass|credentials?|(api|access|secret|private|wandb|openai)[-_]?key)(_\d+|_base)?",
+    re.IGNORECASE,
+)
+_NAMED_VALUE = re.compile(r"(?<!\S)([\w.-]+)=\S+")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s:]*:[^/@\s]+(?=@)")
 _SHORTEST_SECRET = 6  # A shorter value would be found in innocent words.
 
@@ -27,32 +32,34 @@ def without_secrets(words: list[str]) -> list[str]:
     return cleaned
 
 
-def scrubbed(text: str) -> str:
+def scrubbed(text: str, secrets: list[str] | None = None) -> str:
     """Without the value of any secret variable. A message, an argument or a script's output may quote one."""
-    for value in _secrets():
+    for value in _secrets() if secrets is None else secrets:
         text = text.replace(value, HIDDEN)
-    return text
+    return _NAMED_VALUE.sub(lambda found: f"{found[1]}={HIDDEN}" if _is_secret(found[1]) else found[0], text)
 
 
 def encoded(value: object) -> bytes:
     """As JSON, with every string scrubbed."""
-    data = msgspec.json.encode(value, enc_hook=repr)
-    if not any(msgspec.json.encode(secret)[1:-1] in data for secret in _secrets()):
-        return data
-    return msgspec.json.encode(_scrubbed_nest(msgspec.json.decode(data)))
-
-
-def _scrubbed_nest(nest: object) -> object:
-    if isinstance(nest, dict):
-        return {key: _scrubbed_nest(value) for key, value in nest.items()}
-    return (
-        list(map(_scrubbed_nest, nest)) if isinstance(nest, list) else scrubbed(nest) if isinstance(nest, str) else nest
+    return msgspec.json.encode(
+        _scrubbed_nest(msgspec.json.decode(msgspec.json.encode(value, enc_hook=repr)), _secrets())
     )
 
 
+def _scrubbed_nest(nest: object, secrets: list[str], key: str = "") -> object:
+    if isinstance(nest, dict):
+        return {key: _scrubbed_nest(value, secrets, key) for key, value in nest.items()}
+    if isinstance(nest, list):
+        return nest if nest and isinstance(nest[0], float) else [_scrubbed_nest(each, secrets) for each in nest]
+    return nest if not isinstance(nest, str) else HIDDEN if _is_secret(key) else scrubbed(nest, secrets)
+
+
 def _secrets() -> list[str]:
-    values = [value for name, value in os.environ.items() if _is_secret(name) and len(value) >= _SHORTEST_SECRET]
-    return [value for value in values if value.isprintable()]
+    return [
+        os.environ.get(name, "")
+        for name in list(os.environ)
+        if _is_secret(name) and len(os.environ.get(name, "")) >= _SHORTEST_SECRET
+    ]
 
 
 def _is_secret(name: str) -> bool:

@@ -140,16 +140,22 @@ class Settings:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a TOML file whose keys are the fields' names."""
-        try:
-            table = tomllib.loads(read_text(path, "settings file"))
-        except tomllib.TOMLDecodeError as error:
-            example = 'precision = "amp_bfloat16" or channels_last = true'
-            raise UsageError(f"{path} is not valid TOML: {error}. Its lines look like {example}.") from None
-        fields = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
-        if len(fields) < len(table):
-            raise UsageError(f"{path} gives one setting twice, in two spellings. Keep one.")
-        check_version(fields.pop("format_version", 1), FORMAT_VERSION, path)
-        try:
-            return cls().replace(**fields)
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
+        return cls().replace(**read_settings_file(path))
+
+
+def read_settings_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings that it names, checked."""
+    try:
+        table = tomllib.loads(read_text(path, "settings file"))
+    except tomllib.TOMLDecodeError as error:
+        example = 'precision = "amp_bfloat16" or channels_last = true'
+        raise UsageError(f"{path} is not valid TOML: {error}. Its lines look like {example}.") from None
+    fields = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+    if len(fields) < len(table):
+        raise UsageError(f"{path} gives one setting twice, in two spellings. Keep one.")
+    check_version(fields.pop("format_version", 1), FORMAT_VERSION, path)
+    try:
+        Settings().replace(**fields)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return fields

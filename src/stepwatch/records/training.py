@@ -5,8 +5,7 @@ from typing import Literal
 import msgspec
 
 from stepwatch.records.environment import Environment
-
-SUMMARY_VERSION = 1
+from stepwatch.records.run import FORMAT_VERSION
 
 FindingKind = Literal[
     "input_bound",
@@ -58,7 +57,7 @@ class RankSummary(msgspec.Struct, kw_only=True, frozen=True):
 
 
 class TrainingSummary(msgspec.Struct, kw_only=True, frozen=True):
-    format_version: int = SUMMARY_VERSION
+    format_version: int = FORMAT_VERSION
     command: str
     environment: Environment | None = None
 
@@ -84,9 +83,9 @@ class TrainingSummary(msgspec.Struct, kw_only=True, frozen=True):
     recent_samples_per_sec: float | None = None
     wall_samples_per_sec: float | None = None
     """With evaluation."""
-    step_median_ms: float | None = None
-    step_p95_ms: float | None = None
-    step_max_ms: float | None = None
+    step_time_median_ms: float | None = None
+    step_time_p95_ms: float | None = None
+    step_time_max_ms: float | None = None
     settled: bool | None = None
     """False when steps were still getting faster at the end."""
     phase_share: dict[str, float | None]

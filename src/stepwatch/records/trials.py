@@ -133,7 +133,8 @@ class Trial(msgspec.Struct, kw_only=True):
     batch_size_asked: int | None
     batch_size: int | None
     ranks: int = 1
-    wall_seconds: float
+    wall_seconds: float | None = None
+    """From its start to its end. None where processes took turns."""
     measurements: list[Measurement] = []
     """One for each rank; none after a failure."""
     failure: Failure | None = None

@@ -71,7 +71,7 @@ class TuneTrial(msgspec.Struct, kw_only=True):
     """Relative, against the baseline. One that is infinite is left out, and named in `reason`."""
     reason: str | None = None
     peak_memory_bytes: int | None = None
-    seconds: float = 0.0
+    elapsed_sec: float = 0.0
 
 
 class Gain(msgspec.Struct, kw_only=True):

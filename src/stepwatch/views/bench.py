@@ -38,7 +38,13 @@ def table_blocks(table: TimmTable) -> list[Block]:
     named = ", ".join(f"{name} {value}" for name, value in table.conditions.items())
     conditions = [f"Going by the file's name: {named}."] if named else []
     return [
-        *(_table(results, detail=False) for results in by_mode if results),
+        *(
+            _table(results, detail=False)
+            if any(r.samples_per_sec for r in results)
+            else _profiles(results, modules=False)[0]
+            for results in by_mode
+            if results
+        ),
         [*failures, *conditions, "Single figures have no interval."],
     ]
 
@@ -51,14 +57,11 @@ def bench_answer(results: Sequence[BenchResult]) -> str:
         if timed := [result for result in done if result.mode == mode and result.samples_per_sec]:
             best = max(timed, key=lambda result: result.samples_per_sec or 0)
             certainty = "" if best.samples_per_sec_low is None else f" (95% interval {_interval(best)})"
-            place = (
-                f" and batch {best.batch_size}, the highest of {len(timed):,} results"
-                if len(timed) > 1 and best.batch_size
-                else ""
-            )
+            place = f" and batch {best.batch_size}" * bool(best.batch_size and len(timed) > 1)
+            place += f", the highest of {len(timed):,} results" * (len(timed) > 1)
             sentences.append(f"{best.workload} {verb} at {_rate(best)} samples/s{certainty}{place}.")
     if not sentences and done:
-        most = max(done, key=lambda result: result.gmacs or 0)
+        most = max(done, key=lambda result: (result.gmacs or 0, result.parameters or 0))
         sentences.append(f"{_title([most])}{f', the most of {len(done):,}' * (len(done) > 1)}.")
     return " ".join([*sentences, *[f"{failed:,} failed."] * bool(failed)]) or "Nothing has been measured yet."
 

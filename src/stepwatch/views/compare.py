@@ -97,11 +97,13 @@ def _figures(summary: Summary) -> Table:
             f"  {name}", lambda r: _ms(getattr(r, f"{name}_ms", None)), lambda change: _phase_change(change, name)
         )
 
+    data = [_phase_change(change, "data") for change in summary.comparisons]
     rows = [
         line("Samples/s", lambda r: number(r.samples_per_sec), speedup),
         line("Tokens/s", lambda r: number(r.tokens_per_sec)),
         line("Batch size", lambda r: str(r.batch_size or UNKNOWN) if r.ranks == 1 else f"{r.ranks} × {r.batch_size}"),
         line("Step time", lambda r: _ms(r.step_time_ms)),
+        *([["  data", *[""] * len(results), *data]] if any(cell.startswith(("+", "-")) for cell in data) else []),
         *map(phase, ("forward", "backward", "optimizer") if summary.mode == "train" else ()),
         line("  95th percentile", lambda r: _ms(r.step_time_p95_ms)),
         line("Compiling", lambda r: duration(r.compile_sec)),

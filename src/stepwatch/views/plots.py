@@ -27,7 +27,7 @@ def training_charts(summary: TrainingSummary, evidence: Evidence | None) -> list
             "step",
             [
                 Series("mean" if evidence.step_ranges else "step", evidence.step_seconds),
-                Series("stall", evidence.stalls, as_dots=True, is_alarm=True),
+                Series("stall, or a far slower step", evidence.stalls, as_dots=True, is_alarm=True),
             ],
             _tick_time,
             log_y=bool(times) and slowest > 10 * times[len(times) // 2],
@@ -36,7 +36,12 @@ def training_charts(summary: TrainingSummary, evidence: Evidence | None) -> list
         )
     ]
     if any(summary.phase_share.get(name) is not None for name in PHASES[:-1]):
-        ranks = [(f"rank {rank.rank}", rank.phase_share) for rank in summary.ranks[:_MOST_BARS]]
+        named = {finding.rank for finding in summary.findings}
+        ranks = [
+            (f"rank {rank.rank}", rank.phase_share)
+            for rank in summary.ranks
+            if rank.rank < _MOST_BARS or rank.rank in named
+        ]
         charts.append(
             Shares("Where the time goes", ranks if len(ranks) > 1 else [("step", summary.phase_share)], percent)
         )

@@ -38,7 +38,7 @@ def summary_blocks(summary: AnySummary, evidence: Evidence | None = None) -> lis
 
 def answer_of(summary: AnySummary) -> str:
     if isinstance(summary, bench.Summary | TimmTable):
-        return bench_answer(summary.results)
+        return bench_answer(summary.results) + " It has not finished." * (not getattr(summary, "complete", True))
     return next(block.text for block in summary_blocks(summary) if isinstance(block, Headline))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from stepwatch.records.files import shown
 from stepwatch.records.steplog import PHASES
 from stepwatch.records.training import Finding, TrainingSummary
 from stepwatch.views.blocks import Block, Headline, Table
@@ -37,20 +38,21 @@ def training_blocks(summary: TrainingSummary) -> list[Block]:
     kinds = ", ".join(dict.fromkeys(finding.kind.replace("_", " ") for finding in summary.findings))
     verdict = f"Found: {kinds}." if kinds else "No findings." if summary.measured_steps else ""
     failed = [f"The script ended with status {summary.exit_status}."] if summary.exit_status else []
+    failed = failed or ["It has not finished, or was killed."] * (summary.command != "meter" and not summary.complete)
     if not summary.steps:
         return [
             Headline(summary.notes[0] if summary.notes else "No steps were recorded."),
             [*failed, *summary.notes[1:]],
         ]
     return [
-        Headline(f"{_headline(summary)}. {verdict}".strip()),
+        Headline(" ".join(filter(None, [f"{_headline(summary)}.", *failed, verdict]))),
         [
             f"{finding.kind}{_details(finding)}: {finding.message} Next: {finding.advice}"
             for finding in summary.findings
         ],
         Table([["", ""], *([label, text.strip()] for label, text in _rows(summary))], left=(0, 1)),
         Table(_rank_rows(summary), left=()) if len(summary.ranks) > 1 else [],
-        [*failed, *summary.notes],
+        summary.notes,
     ]
 
 
@@ -79,7 +81,7 @@ def _rows(summary: TrainingSummary) -> list[tuple[str, str]]:
         padding = f", {number(summary.token_slots_per_sec)}/s with padding" if padded else ""
         rows.append(("Tokens", f"{number(summary.tokens_per_sec)}/s{padding}"))
     if summary.measured_steps:
-        times = (summary.step_median_ms, summary.step_p95_ms, summary.step_max_ms)
+        times = (summary.step_time_median_ms, summary.step_time_p95_ms, summary.step_time_max_ms)
         median, tail, longest = (duration(None if value is None else value / 1000) for value in times)
         rows.append(("Step", f"median {median}, 95th percentile {tail}, longest {longest}"))
     if any(summary.phase_share.get(name) is not None for name in PHASES[:-1]):
@@ -107,13 +109,13 @@ def _rows(summary: TrainingSummary) -> list[tuple[str, str]]:
 def _rank_rows(summary: TrainingSummary) -> list[list[str]]:
     rows = [["Rank", "Steps", "Samples/s", *PHASES, "Memory"]]
     named = {finding.rank for finding in summary.findings}
-    shown = [rank for index, rank in enumerate(summary.ranks) if index < MAX_RANK_ROWS or rank.rank in named]
-    for rank in shown:
+    listed = [rank for index, rank in enumerate(summary.ranks) if index < MAX_RANK_ROWS or rank.rank in named]
+    for rank in listed:
         shares = (percent(rank.phase_share.get(name)) for name in PHASES)
         memory = size(rank.peak_memory_bytes) if rank.peak_memory_bytes else UNKNOWN
         rows.append([str(rank.rank), f"{rank.steps:,}", number(rank.samples_per_sec), *shares, memory])
-    if len(shown) < len(summary.ranks):
-        rows.append([f"{len(summary.ranks) - len(shown)} more", *[""] * (len(rows[0]) - 1)])
+    if len(listed) < len(summary.ranks):
+        rows.append([f"{len(summary.ranks) - len(listed)} more", *[""] * (len(rows[0]) - 1)])
     return rows
 
 
@@ -121,7 +123,7 @@ def _details(finding: Finding) -> str:
     details = [
         None if finding.time_share is None else f"{percent(finding.time_share)} of the time",
         None if finding.rank is None else f"rank {finding.rank}",
-        finding.location and _shorten(finding.location),
+        finding.location and str(shown(Path(finding.location))),
     ]
     return "".join(f", {detail}" for detail in details if detail)
 
@@ -135,8 +137,3 @@ def _print_finding(finding: Finding, console: Console) -> None:
             printable(text), max(20, console.width - 2), break_long_words=False, break_on_hyphens=False
         )
         console.print(Text("\n".join(f"  {line}" for line in lines)), soft_wrap=True)
-
-
-def _shorten(location: str) -> str:
-    path = Path(location)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else location

@@ -82,7 +82,9 @@ def _toml(value: object) -> str:
 
 def _headline(summary: Summary) -> str:
     if not summary.gains:
-        return "Nothing faster found."
+        was_timed = any(trial.speedup for trial in summary.trials)
+        is_cut_short = not was_timed and (summary.trials or summary.untried)
+        return "Nothing faster found" + (", but no candidate could be timed." if is_cut_short else ".")
     change = Change(
         verdict="faster", speedup=summary.speedup, speedup_low=summary.speedup_low, speedup_high=summary.speedup_high
     )

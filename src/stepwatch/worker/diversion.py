@@ -7,6 +7,9 @@ import io
 import os
 import re
 import shutil
+import stat
+import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +18,7 @@ from typing import Any
 import torch
 
 _SUFFIXES = {".pt", ".pth", ".ckpt", ".safetensors"}
+_CLOCK_TICK = 0.02  # Files get their times from a coarser clock.
 _FOLDER = re.compile(r"checkpoint-\d+")  # transformers would resume from what a trial left in one.
 
 
@@ -22,6 +26,9 @@ class _Overlay:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._moved: dict[str, str] = {}
+        self._started = time.time() - _CLOCK_TICK
+        named = filter(None, map(os.environ.get, ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME")))
+        self._caches = [scratch, Path.home() / ".cache", Path("/proc"), *map(Path, named)]
 
     def to_read(self, path: Any) -> Any:
         return self._moved.get(os.path.abspath(path), path) if _is_path(path) else path  # noqa: PTH100
@@ -34,17 +41,27 @@ class _Overlay:
         return self._moved.setdefault(real, str(self._scratch / name))
 
     def guards(self, path: Any) -> bool:
-        """Downloaded weights are let through, or every trial would fetch them again."""
-        if not _is_path(path):
+        """Whatever is named like a checkpoint, and any file that was there before the trial."""
+        if not _is_path(path) or self._is_cached(path):
             return False
-        parts = Path(path).parts
-        is_checkpoint = not _SUFFIXES.isdisjoint(Path(path).suffixes) or any(map(_FOLDER.fullmatch, parts))
-        return self.to_read(path) is not path or (is_checkpoint and ".cache" not in parts)
+        if self.to_read(path) is not path or not _SUFFIXES.isdisjoint(Path(path).suffixes):
+            return True
+        with suppress(OSError, ValueError):
+            facts = Path(path).lstat()
+            if stat.S_ISREG(facts.st_mode) and facts.st_mtime < self._started:
+                return True
+        return any(map(_FOLDER.fullmatch, Path(path).parts))
+
+    def _is_cached(self, path: Any) -> bool:
+        """Downloads and compiled kernels are let through, or every trial would make them again."""
+        place = Path(path).absolute()
+        return "torchinductor" in str(place) or any(map(place.is_relative_to, self._caches))
 
 
 def divert_checkpoints(scratch: Path) -> None:
     """For the rest of this process."""
     overlay = _Overlay(scratch)
+    spared: set[Path] = set()  # Folders that the script takes to be gone
 
     def saving(save: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         return save(obj, overlay.to_write(f), *args, **kwargs)
@@ -53,18 +70,29 @@ def divert_checkpoints(scratch: Path) -> None:
         return load(*map(overlay.to_read, args[:1]), *args[1:], **kwargs)
 
     def opening(open_: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        writes = not set(mode).isdisjoint("wax+") and overlay.guards(file)
+        writes = not set(mode).isdisjoint("wx") and overlay.guards(file)
         return open_(overlay.to_write(file) if writes else overlay.to_read(file), mode, *args, **kwargs)
 
     def moving(move: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
         if not (overlay.guards(src) or overlay.guards(dst)):
             return move(src, dst, *args, **kwargs)
+        if Path(src).is_dir():
+            Path(overlay.to_write(dst)).mkdir(exist_ok=True)
+            return dst
+        dst = Path(dst, Path(src).name) if Path(dst).is_dir() else dst
         with open(overlay.to_read(src), "rb") as source, open(overlay.to_write(dst), "wb") as target:  # noqa: PTH123
             shutil.copyfileobj(source, target)
         return dst
 
+    def linking(link: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        if not (overlay.guards(src) or overlay.guards(dst)):
+            link(src, dst, *args, **kwargs)
+        elif (source := overlay.to_read(src)) is not src:
+            shutil.copyfile(source, overlay.to_write(dst))
+
     def making_a_folder(make: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        make(overlay.to_write(path) if overlay.guards(path) else path, *args, **kwargs)
+        if not (_is_path(path) and Path(path).absolute() in spared):
+            make(overlay.to_write(path) if overlay.guards(path) else path, *args, **kwargs)
 
     def removing(remove: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not overlay.guards(path):  # Scripts that keep the latest few delete the others.
@@ -73,9 +101,13 @@ def divert_checkpoints(scratch: Path) -> None:
     def removing_a_tree(remove: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not any(map(overlay.guards, (path, *Path(os.fsdecode(path)).rglob("*")))):
             remove(path, *args, **kwargs)
+        else:
+            spared.add(Path(path).absolute())
 
-    _wrap(saving, (torch, "save"), (torch.serialization, "save"))
+    _wrap(saving, (torch, "save"), (torch.serialization, "save"), (torch.jit, "save"))
+    _wrap(saving, (torch.jit.ScriptModule, "save"), (torch.jit.RecursiveScriptModule, "save"), bind=True)
     _wrap(loading, (torch, "load"), *((os, name) for name in ("stat", "lstat", "chmod", "utime", "listdir")))
+    _wrap(linking, (os, "link"), (os, "symlink"))
     _wrap(making_a_folder, (os, "mkdir"))
     _wrap(opening, (builtins, "open"), (io, "open"))
     _wrap(moving, (os, "rename"), (os, "replace"), *((shutil, name) for name in ("move", "copy", "copy2", "copyfile")))
@@ -84,14 +116,22 @@ def divert_checkpoints(scratch: Path) -> None:
     with suppress(ImportError):
         import safetensors.torch
 
-        _wrap(saving, (safetensors.torch, "serialize_file"))
-        _wrap(loading, (safetensors.torch, "safe_open"))
+        # If the script's import of safetensors.torch is what imported torch, that module has yet to take these.
+        home = sys.modules["safetensors.torch"]
+        home = home if hasattr(home, "serialize_file") else safetensors
+        _wrap(saving, (home, "serialize_file"))
+        _wrap(loading, (home, "safe_open"))
 
 
-def _wrap(instead: Callable[..., Any], *places: tuple[Any, str]) -> None:
+def _wrap(instead: Callable[..., Any], *places: tuple[Any, str], bind: bool = False) -> None:
     for owner, name in places:
         original = getattr(owner, name)
-        setattr(owner, name, functools.wraps(original)(functools.partial(instead, original)))
+        wrapper = functools.wraps(original)(functools.partial(instead, original))
+        setattr(owner, name, functools.partialmethod(_call, wrapper) if bind else wrapper)
+
+
+def _call(owner: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(owner, *args, **kwargs)
 
 
 def _is_path(value: Any) -> bool:

@@ -13,7 +13,8 @@ _MODULE_CALLS = ("_wrapped_call_impl", "_call_impl")
 
 def describe_failure(error: BaseException) -> Failure:
     if isinstance(error, UsageError):
-        return Failure("usage", str(error))
+        # One from a DataLoader's worker is raised again with its whole traceback as the message.
+        return Failure("usage", str(error).rpartition(f"{UsageError.__module__}.UsageError: ")[2].strip())
     first_line = next(iter(str(error).strip().splitlines()), "")
     message = f"{type(error).__name__}: {first_line[:500]}".removesuffix(": ")
     # If torch itself would not import, that is the error to report.

@@ -64,6 +64,9 @@ def conclude(
         each for each in measured if figures[repr(each.changes)][0].verdict == "faster" or not search.baseline.fits
     ]
     winner = proven[0] if proven else search.baseline
+    for stricter in proven[1:]:
+        if (figures[repr(stricter.changes)][0].speedup or 0) >= (figures[repr(winner.changes)][0].speedup or 0):
+            winner = stricter
     if not winner.fits:
         return None
     if allowed and winner is not allowed[0] and allowed[0] in measured:

@@ -176,11 +176,11 @@ class Search:
         )
 
     def _crown(self, candidate: Candidate) -> None:
+        """A changed batch builds on the level that was asked for, and on no looser one."""
         for level, best in self.best.items():
-            if _RANKS[candidate.level] <= _RANKS[level] and (candidate.fits, candidate.speedup) > (
-                best.fits,
-                best.speedup,
-            ):
+            loosest = self._asked.numerics if level == CHANGED and candidate.level != CHANGED else level
+            is_better = (candidate.fits, candidate.speedup) > (best.fits, best.speedup)
+            if is_better and _RANKS[candidate.level] <= _RANKS[loosest]:
                 self.best[level] = candidate
 
     def _make_fit(self, option: Option) -> None:
@@ -244,7 +244,7 @@ class Search:
                 self._record(trial, started)
 
     def _record(self, trial: TuneTrial, started: float) -> Outcome:
-        trial.seconds = time.monotonic() - started
+        trial.elapsed_sec = time.monotonic() - started
         self.trials.append(trial)
         self._tell(trial)
         return trial.outcome
