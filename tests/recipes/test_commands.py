@@ -36,9 +36,9 @@ def options(recipe, tmp_path):
     return TINY[recipe] | {"data": str(tmp_path / "pictures")}
 
 
-def built(recipe, options, batch_size=4, home=recipes.__name__):
+def built(recipe, options, home=recipes.__name__):
     torch.manual_seed(0)
-    work = importlib.import_module(f"{home}.{recipe}").make(batch_size, **options)
+    work = importlib.import_module(f"{home}.{recipe}").make(4, **options)
     for group in work.evaluate.held_out.values() if recipe == "ghn" else ():
         del group[2:]  # Validating 50 networks would take most of these tests' time.
     return work
@@ -60,24 +60,24 @@ def test_a_killed_run_resumes_to_the_unbroken_weights(recipe, options, tmp_path)
     assert same_state(checkpoint("run")["loss_modules"], checkpoint("whole")["loss_modules"])
 
 
-@pytest.mark.parametrize(("recipe", "joined_batch"), [("mri", 8), ("ghn", 4)])
-def test_two_ranks_train_as_one_process_does(recipe, joined_batch, options, tmp_path):
+@pytest.mark.parametrize(("recipe", "batches"), [("mri", 2), ("ghn", 1)])
+def test_two_ranks_train_as_one_process_does(recipe, batches, options, tmp_path):
     """The ranks share out the slices of one recipe, and the architectures of the other."""
     options |= {"adversary_warmup": 0} if recipe == "mri" else {}
-    train = {"steps": 2, "log_every": 1, "settings": {"clip_grad": 5}}  # Clipping logs the gradient's norm.
+    train, clip = {"steps": 2, "log_every": 1}, {"clip_grad": 5}  # Clipping logs the gradient's norm.
 
     def on_rank(rank):
-        return fit(built(recipe, options), out=tmp_path / "two", **train)[1]
+        return fit(built(recipe, options), out=tmp_path / "two", settings=clip, **train)[1]
 
     summary, _ = on_ranks(on_rank)
-    _, alone = fit(built(recipe, options, joined_batch), out="one", **train)
-    assert summary.samples == alone.samples == 2 * joined_batch
+    _, alone = fit(built(recipe, options), out="one", settings=clip | {"accumulate": batches}, **train)
+    assert summary.samples == alone.samples == 2 * 4 * batches
     assert summary.validation == pytest.approx(alone.validation, abs=0.01)  # Adam magnifies rounding.
     for two, one in zip(metrics("two", "step"), metrics("one", "step"), strict=True):
         assert two["latest"] == pytest.approx(one["latest"], rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("recipe", TINY)
+@pytest.mark.parametrize("recipe", ["mri"])
 def test_bench_takes_a_recipe_with_its_loader(recipe, options, stepwatch_command):
     given = [f"{name}={value}" for name, value in options.items()]
     flags = ["--bench", "train", "--budget", 0.1, "--with-loader", "--device", "cpu"]

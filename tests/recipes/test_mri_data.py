@@ -1,5 +1,6 @@
 """Files, masks and batches of recipe:mri."""
 
+import re
 from pathlib import Path
 
 import h5py
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import stepwatch as sw
+from stepwatch.worker.failures import describe_failure
 from stepwatch.workloads.recipes import mri
 from stepwatch.workloads.recipes.mri.fourier import magnitude
 from stepwatch.workloads.recipes.mri.masks import Masks
@@ -132,8 +134,12 @@ def test_slices_are_read_lazily_and_a_bad_one_is_named(scans):
     work = mri.make(data=scans, **SMALL)
     with h5py.File("scans/multicoil_train/c.h5", "a") as file:
         file["kspace"][2, 0, 0, 0] = np.nan
-    with pytest.raises(sw.UsageError, match=r"c\.h5: slice 2 holds NaN"):
-        list(work.batches)
+    for workers in (0, 1):
+        batches = iter(DataLoader(work.batches.dataset, batch_sampler=work.batches.batch_sampler, num_workers=workers))
+        with pytest.raises(sw.UsageError) as caught:
+            list(batches)
+        list(batches)  # Ends the worker.
+        assert re.fullmatch(r"Cannot use .*c\.h5: slice 2 holds NaN.*", describe_failure(caught.value).message)
 
 
 def test_phantoms_have_phase_and_differ():

@@ -21,7 +21,7 @@ class Discriminator(nn.Module):
     def __init__(self, channels: int = 16) -> None:
         super().__init__()
         self.features = nn.Sequential(
-            nn.Conv2d(1, channels, 5, stride=2, padding=2),
+            nn.Conv2d(3, channels, 5, stride=2, padding=2),
             nn.LeakyReLU(0.2),
             nn.Conv2d(channels, channels, 3, stride=2, padding=1),
             nn.LeakyReLU(0.2),
@@ -31,11 +31,12 @@ class Discriminator(nn.Module):
         self.head = nn.Linear(2 * channels, 1)
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images.to(self.head.weight.dtype)
+        # Three channels, as in the paper. DDP warns of the strides that a second derivative gives to an axis of 1,
+        # which is also why the head is not called.
+        images = images.to(self.head.weight.dtype).expand(-1, 3, -1, -1)
         upright, turned = (self.features(each).sum(dim=(2, 3)) for each in (images, images.mT))
         # What has no direction cancels. Streaks are faint beside the anatomy, and would be lost in it.
-        contrast = (upright - turned) / images[0].numel() ** 0.5
-        # Not a call of the layer: its second derivative has strides that DDP warns of.
+        contrast = (upright - turned) / images[0, 0].numel() ** 0.5
         return ((contrast * self.head.weight).sum(dim=1) + self.head.bias).float()
 
 

@@ -38,7 +38,7 @@ def make(
     l1_weight: float = 1.0,
     ssim_weight: float = 0.1,
     lr: float = 3e-3,
-    steps: int = 960,
+    steps: int = 576,
     adversary: float | None = None,
     adversary_warmup: int | None = None,
     adversary_lr: float | None = None,
