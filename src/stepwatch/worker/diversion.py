@@ -91,8 +91,10 @@ def divert_checkpoints(scratch: Path) -> None:
             shutil.copyfile(source, overlay.to_write(dst))
 
     def making_a_folder(make: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        if not (_is_path(path) and Path(path).absolute() in spared):
-            make(overlay.to_write(path) if overlay.guards(path) else path, *args, **kwargs)
+        if overlay.guards(path) and not Path(path).is_file():
+            Path(overlay.to_write(path)).mkdir(exist_ok=True)  # An earlier trial has made it too.
+        elif not (_is_path(path) and Path(path).absolute() in spared):
+            make(path, *args, **kwargs)
 
     def removing(remove: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not overlay.guards(path):  # Scripts that keep the latest few delete the others.
