@@ -97,7 +97,8 @@ def divert_checkpoints(scratch: Path) -> None:
             make(path, *args, **kwargs)
 
     def removing(remove: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        if not overlay.guards(path):  # Scripts that keep the latest few delete the others.
+        # Scripts that keep the latest few delete the others. With dir_fd, it is a tree that has been let go.
+        if kwargs.get("dir_fd") is not None or not overlay.guards(path):
             remove(path, *args, **kwargs)
 
     def removing_a_tree(remove: Any, path: Any, *args: Any, **kwargs: Any) -> None:
