@@ -52,7 +52,7 @@ class Contest:
         self._memory_limit = MemoryWatch(parse_bytes(options.memory_limit)).limit
         self._pace: Pace | None = None
         self._played = self._generation = 0
-        self._born = time.monotonic()
+        self._born, self._ends = time.monotonic(), time.monotonic() + seconds
         # A frozen loader's reads and sleeps would still come to an end, and so look free.
         self.interleaves = not options.with_loader
         self.was_crowded = False
@@ -178,7 +178,7 @@ class Contest:
         started = time.monotonic()
         life = max(_INTERPRETER_LIFE_SECONDS, 9 * max(worker.start_seconds for worker in self._workers))
         is_due = started - self._born > life and self._played % len(self.entrants) == 0
-        if is_due and self._played:
+        if is_due and self._played and started + life / 3 < self._ends:
             self._report("starting new interpreters")
             for worker in self._workers:
                 worker.close()
