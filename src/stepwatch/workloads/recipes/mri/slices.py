@@ -60,7 +60,7 @@ class ShuffledBatches(Sampler[list[Key]]):
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         batches: list[list[Key]] = []
         for group in self.groups.values():
-            keys = [(*group[at], int(rng.integers(2**62))) for at in rng.permutation(len(group))]
+            keys = [(group[at][0], group[at][1], int(rng.integers(2**62))) for at in rng.permutation(len(group))]
             batches += _chunks(keys, self.batch_size)
         yield from (batches[at] for at in rng.permutation(len(batches)))
 
