@@ -109,7 +109,7 @@ def _levels(summary: Summary) -> Block:
             duration(best.step_time_ms and best.step_time_ms / 1000) if not is_estimate else UNKNOWN,
             number(best.samples_per_sec),
             size(best.peak_memory_bytes),
-            _spelt(best.changes),
+            _spelt(best.changes) + " (not confirmed)" * (bool(best.changes) and best.verdict != "faster"),
         ]
 
     titles = ["Best at", "Speed-up", "95% interval", "Step", "Samples/s", "Memory", "Settings"]
