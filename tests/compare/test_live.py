@@ -172,9 +172,16 @@ def test_wrong_input(stepwatch_command, words, complaint):
     assert not Path("run", "run.json").exists()
 
 
+def hear_ctrl_c():
+    """A suite that runs in the background inherits an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_ctrl_c_keeps_the_rounds_and_leaves_no_stopped_process(tmp_path):
     command = [sys.executable, "-m", "stepwatch", "compare", MAKE, MAKE, "--margin", "0.001", "--out", tmp_path]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    process = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, preexec_fn=hear_ctrl_c
+    )
     while not (tmp_path / "summary.json").exists() and process.poll() is None:
         time.sleep(0.05)
     time.sleep(0.5)

@@ -125,12 +125,12 @@ def test_the_rounds_that_it_asks_for_do_decide():
     assert 0.72 < decided / 300 < 0.95
 
 
-@pytest.mark.parametrize("step_seconds", [0.0001, 0.003, 0.04, 0.3])
-def test_a_process_is_timed_for_whole_tens_of_steps(step_seconds):
+@pytest.mark.parametrize(("step_seconds", "budget"), [(0.0001, 60), (0.003, 60), (0.04, 60), (0.3, 60), (0.04, -1)])
+def test_a_process_is_timed_for_whole_tens_of_steps(step_seconds, budget):
     arms = [
         Warmed(step_seconds=each, batch_size=1, asynchronous=False, device="cpu", device_share=None, sources={})
         for each in (step_seconds, step_seconds / 2.2)
     ]
-    pace = set_pace(arms, CompareOptions(), 60, 1)
+    pace = set_pace(arms, CompareOptions(), budget, 1)
     assert pace.steps[0] == pace.steps[1] and pace.steps[0] % 10 == 0
     assert sum(pace.turn(0, number, 0).steps for number in range(pace.turns)) == pace.steps[0]

@@ -35,7 +35,7 @@ def make(
         spared = [torch.is_autocast_enabled("cpu"), not model[0].weight.is_contiguous(), quick or fault]
         time.sleep(COST * 3 ** sum(not each for each in spared) / 9 + (600 if fault == "hang" else 0))
         if hungry:
-            torch.ones(len(images), 8 << 20)
+            torch.ones(len(images), 4 << 20)
         if offset:  # In bfloat16, the offset swallows the image.
             images = F.linear(images + offset, torch.eye(8)).float() - offset
         logits = model(images).float()

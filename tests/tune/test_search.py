@@ -140,7 +140,7 @@ def test_an_iterable_data_set_gets_no_workers(run, only):
 def test_the_batch_is_split_to_fit_but_under_batch_norm_only_on_request(run, only):
     only("micro-batches", "micro-batches under BatchNorm")
     words = ["--model-kwargs", "hungry=true", "quick=true"]
-    limit = run(*words, "--timeout", 60).summary["baseline"]["peak_memory_bytes"] - (80 << 20)
+    limit = run(*words, "--timeout", 60).summary["baseline"]["peak_memory_bytes"] - (40 << 20)
     summary = run(*words, "--memory-limit", limit).summary
     assert (summary["settings"]["micro_batches"], summary["numerics"]) == (2, "close")
 

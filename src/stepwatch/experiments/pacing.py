@@ -37,7 +37,9 @@ def set_pace(warmed: Sequence[Warmed], options: CompareOptions, seconds: float, 
     else:
         # Each process has a bias of its own, so many short rounds beat a few long ones, until starting them costs more.
         wanted = max(min(0.8, max(0.3, seconds / 80)), min(set_up_seconds, seconds / 10) / arms / 2)
-        steps = options.num_bench_iter or _round_steps(wanted / slowest, affordable=seconds / 8 / arms / slowest)
+        steps = options.num_bench_iter or _round_steps(
+            wanted / slowest, affordable=max(1, seconds / 8 / arms) / slowest
+        )
         # Arms that are alike run the very same steps; a much faster one runs about as long.
         multiples = [int(slowest / max(each, 1e-9)) for each in step_seconds]
         multiples = [1 if options.num_bench_iter or multiple < 3 else multiple for multiple in multiples]
