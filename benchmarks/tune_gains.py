@@ -32,7 +32,7 @@ from stepwatch.worker.heap import shuffle_heap
 
 MODELS = {"mobilenet": "mobilenetv3_small_100", "resnet": "resnet18", "vit": "vit_tiny_patch16_224", "gpt": None}
 BY_HAND = {"allocator": "keep", "channels_last": True, "optimizer_impl": "fused"}
-SCRIPT = [Path(__file__).parents[1] / "examples" / "train.py", "--steps", "300", "--report-seconds", "0"]
+SCRIPT = [Path(__file__).parents[1] / "examples" / "train.py", "--steps", "200", "--report-seconds", "0"]
 TURNS = 4
 
 
@@ -134,7 +134,7 @@ def tune_a_model(name, folder, rounds, compiles):
 
 def tune_a_script(folder):
     """Against the same script with its sleeps taken out, and the same settings but for the loader's."""
-    summary = stepwatch("tune", folder / "tune", "--numerics", "exact", "--budget", 90, *SCRIPT)
+    summary = stepwatch("tune", folder / "tune", "--numerics", "exact", "--budget", 60, *SCRIPT)
     file = folder / "tune" / "tuned.toml"
     (folder / "rest.toml").write_text(
         "\n".join(line for line in file.read_text().splitlines() if not line.startswith(("loader", "prefetch")))
@@ -146,7 +146,7 @@ def tune_a_script(folder):
         "no wait": ["--settings", folder / "rest.toml", folder / "no_wait.py", *SCRIPT[1:]],
     }
     rates = {way: [] for way in ways}
-    for number in range(3):
+    for number in range(2):
         for way, words in ways.items():
             rates[way].append(stepwatch("watch", folder / f"{way}-{number}", *words)["samples_per_sec"])
     plain, tuned, bound = map(fmean, rates.values())

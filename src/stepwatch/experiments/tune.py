@@ -36,7 +36,7 @@ from stepwatch.views.status import StatusLine
 from stepwatch.views.tune import SCRIPT_NOTICE, settings_file, trial_line
 
 _MOST_INTERPRETERS = 5
-_MOST_CONFIRMING_SHARE = 0.4
+_MOST_CONFIRMING_SHARE = 0.5
 _PEAK_SECONDS = 2
 # The order of a set of strings, and so many a vocabulary, follows the hash seed.
 _SEEDED_ALIKE = {"PYTHONHASHSEED": "0"}

@@ -103,9 +103,8 @@ OPTIONS = [
     Option(
         "allocator",
         "exact",
-        lambda now: _each("allocator", ["keep", "huge-pages"][: 1 + now.has("huge-pages")], now.has("glibc", "cpu")),
+        lambda now: _each("allocator", ["huge-pages" if now.has("huge-pages") else "keep"], now.has("glibc", "cpu")),
         "# Start with GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1099511627776{hugetlb}",
-        tries_all=True,
     ),
     Option(
         "pinned memory",

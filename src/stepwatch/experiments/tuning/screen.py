@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import time
 from collections.abc import Callable
 
 from stepwatch.experiments.rounds import Entrant
@@ -59,6 +60,7 @@ class Screen:
         # With glibc's defaults, one process faults thousands of pages a step and the next none, by luck of layout.
         pairs = _LUCKY_PAIRS if ("allocator" in base) != ("allocator" in changes) else 1
         leads: list[Lead] = []
+        enough = time.monotonic() + 2 * seconds
         while True:
             try:
                 lead, warmed = self._lead(base, changes, seconds / min(2, pairs), on_loader)
@@ -68,7 +70,7 @@ class Screen:
                 raise
             leads.append(lead)
             lead = Lead.mean_of(leads)
-            if len(leads) == pairs or abs(lead.log) - 2 * lead.error > _PAST_LUCK:
+            if len(leads) == pairs or time.monotonic() > enough or abs(lead.log) - 2 * lead.error > _PAST_LUCK:
                 return lead, warmed
             self._holder.leave()
 

@@ -22,7 +22,7 @@ _RANKS = {level: rank for rank, level in enumerate((*LEVELS, CHANGED))}
 # The share of the budget by which each stage must be over. What is left goes to measuring the winner afresh.
 _ENDS = {"memory": 0.6, "likely": 0.6, "unlikely": 0.45, "pruning": 0.6, "costly": 0.72}
 _DUEL_SHARE = 0.025
-_LEAST_COMPILE_SECONDS = 30
+_LEAST_COMPILE_SECONDS = 45
 
 
 @dataclass(frozen=True)
