@@ -131,7 +131,7 @@ def test_global_switches_are_set_and_put_back():
 def test_fuser(fuser, tensor_expressions):
     with global_switches(parse(f"--torchscript --fuser {fuser}").settings):
         assert torch._C._jit_texpr_fuser_enabled() == tensor_expressions
-        assert torch._C._jit_can_fuse_on_gpu() == (fuser != "none")
+        assert torch._C._jit_can_fuse_on_gpu() == (fuser != "none" and torch.backends.cuda.is_built())
 
 
 @pytest.mark.parametrize("flag", ["", "--channels-last"])

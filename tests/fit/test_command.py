@@ -97,7 +97,8 @@ def test_two_torchrun_nodes_on_loopback(start):
     nodes = [start(*launch, f"--node-rank={rank}", *job) for rank in range(2)]
     outputs = [node.communicate(timeout=PATIENCE) for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], outputs
-    assert "Saved in run" in outputs[0][0] and not outputs[1][0]
+    assert "Saved in run" in outputs[0][0]
+    assert all(line.startswith("[Gloo]") for line in outputs[1][0].splitlines())  # torch 2.9 greets on stdout.
     assert json.loads(Path("run/summary.json").read_text())["samples"] == 40
     assert_close(final_weights("run"), in_one_process(epochs=2))
 
