@@ -69,7 +69,7 @@ class Progress:
         times = sorted(value / 1e6 for block in ranks[0].rates.recent for value in block.step_us)
         return Snapshot(
             steps=max(rank.steps for rank in ranks),
-            samples_per_sec=rate and rate * (start.data_parallel_size or start.world_size) / start.world_size,
+            samples_per_sec=rate and rate * start.distinct_share,
             step_median_sec=times[len(times) // 2] if times else None,
             step_p95_sec=times[len(times) * 95 // 100] if times else None,
             blocks=[block for rank in ranks for block in rank.rates.recent],

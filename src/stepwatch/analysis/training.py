@@ -58,12 +58,6 @@ def _missing(histories: list[History]) -> int:
     return max(0, histories[0].start.world_size - len(histories))
 
 
-def _distinct(histories: list[History]) -> float:
-    """The part of what ranks counted that is not another rank's batch over again."""
-    start = histories[0].start
-    return (start.data_parallel_size or start.world_size) / start.world_size
-
-
 def _totals(histories: list[History]) -> dict[str, Any]:
     resumed = histories[0].start.resumed_from
     works = [history.total if resumed else history.earlier.plus(history.blocks) for history in histories]
@@ -71,7 +65,7 @@ def _totals(histories: list[History]) -> dict[str, Any]:
     for unit in ("samples", "tokens", "token_slots"):
         counted = None if _missing(histories) else plus(*(getattr(work, unit) for work in works))
         if counted is not None:
-            counted = round(counted * _distinct(histories))
+            counted = round(counted * histories[0].start.distinct_share)
         totals[unit] = plus(counted, getattr(resumed, unit)) if resumed else counted
     return totals
 
@@ -81,11 +75,11 @@ def _rate(histories: list[History], unit: str) -> float | None:
     if _missing(histories) or None in rates:
         return None
     if len({history.work.steps for history in histories}) > 1 and not all(history.closed for history in histories):
-        return (sum_of_rates(rates) or 0) * _distinct(histories)  # The logs have reached different points.
+        return (sum_of_rates(rates) or 0) * histories[0].start.distinct_share  # The logs have reached different points.
     # While one rank evaluates, the others wait inside a step.
     seconds = max(history.work.seconds + history.evaluation_seconds for history in histories)
     seconds -= max(history.evaluation_seconds for history in histories)
-    return sum(getattr(history.work, unit) for history in histories) * _distinct(histories) / seconds
+    return sum(getattr(history.work, unit) for history in histories) * histories[0].start.distinct_share / seconds
 
 
 def _rates(histories: list[History]) -> dict[str, Any]:
@@ -121,7 +115,9 @@ def _latest_rates(histories: list[History]) -> dict[str, float | None]:
         for span, rates in spans.items():
             rates.append(Rates().work(span, history.measured).per_sec("samples"))
     totals = {span: sum_of_rates(rates) for span, rates in spans.items()}
-    return {f"{span}_samples_per_sec": rate and rate * _distinct(histories) for span, rate in totals.items()}
+    return {
+        f"{span}_samples_per_sec": rate and rate * histories[0].start.distinct_share for span, rate in totals.items()
+    }
 
 
 def _relative_error(history: History) -> float | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from stepwatch import __version__
-from stepwatch.records.errors import UsageError, did_you_mean
+from stepwatch.records.errors import Interrupted, UsageError, did_you_mean
 
 # Each has a module of its name here, with `run(arguments) -> exit status`.
 COMMANDS = {
@@ -29,7 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except UsageError as error:
         print(f"stepwatch: {error}", file=sys.stderr)
         status = 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        if isinstance(interrupt, Interrupted):
+            print(interrupt.summary)
         status = 130
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, settings_from
 from stepwatch.cli.workload_flags import ModelKwargs, WorkloadFlags, options_from, spell_out
-from stepwatch.records.bench import BenchOptions
+from stepwatch.records.bench import PROFILES, BenchOptions
 from stepwatch.records.errors import choose
 from stepwatch.records.settings import Settings
 
@@ -42,7 +42,6 @@ def bench(
     # Here, so that --help does not wait for them.
     from stepwatch.experiments.bench import DEFAULT_WORKLOAD, run_bench
     from stepwatch.experiments.bench_plan import Request
-    from stepwatch.experiments.calls import Interrupted
     from stepwatch.records import timm_rows
     from stepwatch.records.model_list import read_model_list
     from stepwatch.records.workloads import name_workload
@@ -58,11 +57,7 @@ def bench(
         default_batch_size=_TIMM_BATCH_SIZE if as_timm else None,
         from_list=model_list is not None,
     )
-    try:
-        summary = run_bench(request, ["bench", *typed])
-    except Interrupted as interrupt:
-        print(interrupt.summary)
-        return 130
+    summary = run_bench(request, ["bench", *typed])
     print(summary)
     if as_timm:
         rows = timm_rows.timm_rows(summary.results, request.options.bench, request.options.detail)
@@ -72,6 +67,8 @@ def bench(
 
 
 def _timm_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    if str(flags.get("bench")).lower() in PROFILES:
+        return flags
     return {"repeats": 1, "num_warm_iter": 10, "num_bench_iter": None if "budget" in flags else 40} | flags
 
 

@@ -42,20 +42,15 @@ def compare(
     """
     # Here, so that --help does not wait for them.
     from stepwatch.experiments.arms import Sides
-    from stepwatch.experiments.calls import Interrupted
     from stepwatch.experiments.compare import run_compare
 
-    try:
-        summary = run_compare(
-            Sides(workloads, variants, against),
-            CompareOptions(**given(measuring)),
-            options_from(workload, model_kwargs),
-            settings_from(settings, setting),
-            ["compare", *typed],
-        )
-    except Interrupted as interrupt:
-        print(interrupt.summary)
-        return 130
+    summary = run_compare(
+        Sides(workloads, variants, against),
+        CompareOptions(**given(measuring)),
+        options_from(workload, model_kwargs),
+        settings_from(settings, setting),
+        ["compare", *typed],
+    )
     print(summary)
     return 1 if summary.error or summary.gate == "tripped" else 0
 

@@ -36,23 +36,18 @@ def tune(
     left as they are. These options stand before a script's name; all that follows it is the script's.
     """
     # Here, so that --help does not wait for them.
-    from stepwatch.experiments.calls import Interrupted
     from stepwatch.experiments.tune import run_tune
 
     options = TuneOptions(**given(tuning))
     if len(workloads) + bool(script) != 1:
         raise UsageError("Name one workload or script, as in: stepwatch tune work.py:make, or stepwatch tune train.py")
-    try:
-        summary = run_tune(
-            script or workloads[0],
-            options,
-            options_from(workload, model_kwargs),
-            settings_from(settings, setting),
-            ["tune", *typed],
-        )
-    except Interrupted as interrupt:
-        print(interrupt.summary)
-        return 130
+    summary = run_tune(
+        script or workloads[0],
+        options,
+        options_from(workload, model_kwargs),
+        settings_from(settings, setting),
+        ["tune", *typed],
+    )
     print(summary)
     return 1 if summary.error else 0
 

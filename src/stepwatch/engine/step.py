@@ -29,7 +29,7 @@ from stepwatch.records.errors import UsageError
 from stepwatch.records.settings import Settings
 
 
-def _no_lap(phase: str) -> None:
+def no_lap(phase: str) -> None:
     pass
 
 
@@ -47,7 +47,7 @@ class Step:
         if settings.clip_grad is None and workload.clip_grad is not None:
             settings = replace(settings, clip_grad=workload.clip_grad, clip_mode="norm")
         self.workload, self.settings, self.device = workload, settings, device
-        self.lap: Callable[[str], None] = _no_lap
+        self.lap: Callable[[str], None] = no_lap
         """Called with a phase's name as it ends."""
         self.before_backward: Callable[[Any, Terms, Any, Any], None] | None = None
         """Called with a batch, its terms, prediction and target. It may change the terms."""

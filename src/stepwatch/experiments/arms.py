@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch.experiments.checks import (
-    TRAINING_ONLY,
+    check_has_loader,
     check_machine,
     expand_names,
     file_of,
+    idle_options,
     modules_to_preload,
     sharing_cores,
 )
@@ -22,8 +23,7 @@ from stepwatch.experiments.workers import Workers
 from stepwatch.records.bench import parse_bytes
 from stepwatch.records.compare import LETTERS, Checkout, CompareOptions, Warmed
 from stepwatch.records.errors import UsageError
-from stepwatch.records.options import flag_name
-from stepwatch.records.settings import LOADER_SETTINGS, Settings
+from stepwatch.records.settings import Settings
 from stepwatch.records.trials import Schedule, TrialOrder
 from stepwatch.records.workloads import WorkloadName, WorkloadOptions, name_workload
 
@@ -60,8 +60,8 @@ class Lineup:
         self._settings = sharing_cores(settings, options.nproc)
         self._names = [name_workload(workload) for workload in sides.workloads]
         shaping.check_apply_to(self._names)
-        if options.with_loader and all(name.kind != "user" for name in self._names):
-            raise UsageError("--with-loader needs your own Workload, as in work.py:make. These models have no loader.")
+        if options.with_loader:
+            check_has_loader(self._names)
         self._revision: Revision | None = None
         self._borrowed: Path | None = None
         if sides.against is not None:
@@ -153,15 +153,7 @@ class Lineup:
     def _warn_of_idle_options(self) -> None:
         orders = [entrant.order for entrant in self.entrants]
         given = {name for order in orders for name in (*order.options.given(), *order.settings.changes())}
-        if orders[0].mode != "train":
-            self.warnings += [
-                f"{flag_name(name)} has no effect on inference." for name in sorted(given & TRAINING_ONLY)
-            ]
-        if "clip_mode" in given and "clip_grad" not in given:
-            self.warnings.append("--clip-mode has no effect without --clip-grad.")
-        if not self._options.with_loader:
-            idle = [name for name in LOADER_SETTINGS if name in given]
-            self.warnings += [f"{flag_name(name)} has no effect without --with-loader." for name in idle]
+        self.warnings += idle_options(given, trains=orders[0].mode == "train", loads=self._options.with_loader)
         if self._sides.variants and orders[0] in orders[1:]:
             self.warnings.append("--vs changes nothing: that is how A runs already.")
 

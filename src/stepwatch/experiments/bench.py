@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from stepwatch.experiments.bench_plan import Plan, Request, check_request, make_plan
-from stepwatch.experiments.calls import Interrupted, split_options
+from stepwatch.experiments.calls import split_options
 from stepwatch.experiments.checks import modules_to_preload
 from stepwatch.experiments.sweep import Sweep
 from stepwatch.experiments.workers import Workers
 from stepwatch.records import timm_rows
 from stepwatch.records.bench import PROFILES, BenchOptions
-from stepwatch.records.errors import UsageError
+from stepwatch.records.errors import Interrupted, UsageError
 from stepwatch.records.files import is_stream, write_atomically
 from stepwatch.records.run import FORMAT_VERSION, MANIFEST, Run, as_stored
 from stepwatch.records.settings import Settings

@@ -8,16 +8,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepwatch.experiments.checks import TRAINING_ONLY, check_machine, expand_names, sharing_cores, source_of
+from stepwatch.experiments.checks import (
+    TRAINING_ONLY,
+    check_has_loader,
+    check_machine,
+    expand_names,
+    idle_options,
+    sharing_cores,
+    source_of,
+)
 from stepwatch.experiments.workers import Worker
 from stepwatch.records.bench import PROFILES, BenchOptions
 from stepwatch.records.environment import Environment
 from stepwatch.records.errors import UsageError, require
-from stepwatch.records.files import check_writable
 from stepwatch.records.messages import Failure
 from stepwatch.records.options import flag_name
-from stepwatch.records.settings import LOADER_SETTINGS, Settings
-from stepwatch.records.workloads import WorkloadName, WorkloadOptions
+from stepwatch.records.run import check_outputs
+from stepwatch.records.settings import Settings
+from stepwatch.records.workloads import WorkloadName, WorkloadOptions, batch_size_unreachable
 
 
 @dataclass(frozen=True)
@@ -84,13 +92,9 @@ def check_request(request: Request) -> Request:
             raise UsageError("A profile times nothing, so --nproc and --with-loader do not apply. Leave them out.")
         if options.bench != "profile":
             require(options.bench.removeprefix("profile_"), f"--bench {options.bench}")
-    if options.with_loader and all(name.kind != "user" for name in request.names):
-        raise UsageError("--with-loader needs your own Workload, as in work.py:make. These models have no loader.")
-    for flag, path in (("--json", options.json), ("--results-file", options.results_file)):
-        if path is not None:
-            check_writable(path, flag)
-    if options.out is not None:
-        check_writable(options.out / "run.json", "--out")
+    if options.with_loader:
+        check_has_loader(request.names)
+    check_outputs(options)
     return dataclasses.replace(request, settings=sharing_cores(request.settings, options.nproc))
 
 
@@ -111,7 +115,7 @@ def _rows(request: Request, found: dict[WorkloadName, int | Failure | None]) -> 
         failure = default if isinstance(default, Failure) else None
         sizes: Sequence[int | None]
         if default is None and options.batch_size:
-            raise UsageError(f"-b cannot reach {name}. Give that function a batch_size argument, or leave -b out.")
+            raise batch_size_unreachable(name)
         if default is None or isinstance(default, Failure):
             sizes = [None]
         elif options.bench in PROFILES:
@@ -123,20 +127,23 @@ def _rows(request: Request, found: dict[WorkloadName, int | Failure | None]) -> 
 
 
 def _idle_options(request: Request) -> list[str]:
-    """Said, not refused: timm's command lines carry the same flags for every mode."""
-    options, settings = request.options, request.settings
-    given = request.workload_options.given() | settings.changes().keys()
-    idle = set() if "train" in options.modes else given & TRAINING_ONLY
+    options = request.options
+    given = request.workload_options.given() | request.settings.changes().keys()
+    idle: set[str] = set()
     if options.bench in PROFILES:
-        idle |= given & {"precision", "torchcompile", "torchcompile_mode", "aot_autograd", "fuser", "threads"}
-        idle |= {name for name in ("batch_size", "budget", "num_warm_iter", "num_bench_iter") if getattr(options, name)}
+        idle = given & {
+            *TRAINING_ONLY,
+            "precision",
+            "torchcompile",
+            "torchcompile_mode",
+            "aot_autograd",
+            "fuser",
+            "threads",
+        }
+        timing = ("batch_size", "repeats", "budget", "num_warm_iter", "num_bench_iter")
+        idle |= {name for name in timing if getattr(options, name) != getattr(BenchOptions, name)}
     warnings = [f"{flag_name(name)} has no effect on --bench {options.bench}." for name in sorted(idle)]
-    if "clip_mode" in given - idle and settings.clip_grad is None:
-        warnings.append("--clip-mode has no effect without --clip-grad.")
-    if not options.with_loader:
-        warnings += [
-            f"{flag_name(name)} has no effect without --with-loader." for name in LOADER_SETTINGS if name in given
-        ]
+    warnings += idle_options(given - idle, trains="train" in options.modes, loads=options.with_loader)
     if options.results_format != "csv" and options.results_file is None:
         warnings.append("--results-format has no effect without --results-file.")
     return warnings

@@ -11,13 +11,6 @@ from stepwatch.records.workloads import WorkloadOptions
 Options = TypeVar("Options")
 
 
-class Interrupted(KeyboardInterrupt):
-    """Carries what was finished."""
-
-    def __init__(self, summary: object) -> None:
-        self.summary = summary
-
-
 def split_options(
     own: type[Options], settings: Settings | str | os.PathLike[str] | None, options: dict[str, Any]
 ) -> tuple[Options, WorkloadOptions, Settings]:

@@ -1,7 +1,7 @@
 """What every experiment finds out, in a worker, before it times anything."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from stepwatch.experiments.workers import Worker, run_jobs
 from stepwatch.records.environment import Environment, usable_cores
 from stepwatch.records.errors import UsageError
 from stepwatch.records.messages import Failure
-from stepwatch.records.settings import Settings
+from stepwatch.records.options import flag_name
+from stepwatch.records.settings import LOADER_SETTINGS, Settings
 from stepwatch.records.workloads import LIBRARIES, OPTIMIZER_OPTIONS, WorkloadName, WorkloadOptions
 
 TRAINING_ONLY = OPTIMIZER_OPTIONS | {
@@ -49,6 +50,21 @@ def sharing_cores(settings: Settings, ranks: int) -> Settings:
     if ranks > 1 and settings.threads is None:
         return settings.replace(threads=max(1, usable_cores() // ranks))
     return settings
+
+
+def check_has_loader(names: Sequence[WorkloadName]) -> None:
+    if all(name.kind != "user" for name in names):
+        raise UsageError("--with-loader needs your own Workload, as in work.py:make. These models have no loader.")
+
+
+def idle_options(given: Set[str], *, trains: bool, loads: bool) -> list[str]:
+    """Warnings, not refusals: timm's command lines and settings files carry the same options for every mode."""
+    reasons = {} if trains else dict.fromkeys(TRAINING_ONLY, "on --bench inference")
+    if trains and "clip_grad" not in given:
+        reasons["clip_mode"] = "without --clip-grad"
+    if not loads:
+        reasons |= dict.fromkeys(LOADER_SETTINGS, "without --with-loader")
+    return [f"{flag_name(name)} has no effect {reasons[name]}." for name in sorted(given) if name in reasons]
 
 
 def check_machine(

@@ -15,7 +15,7 @@ from stepwatch.analysis.paired import gate_of
 from stepwatch.analysis.saved import is_saved, read_saved
 from stepwatch.analysis.unpaired import compare_saved
 from stepwatch.experiments.arms import Lineup, Sides
-from stepwatch.experiments.calls import Interrupted, split_options
+from stepwatch.experiments.calls import split_options
 from stepwatch.experiments.match import play_out
 from stepwatch.experiments.rounds import ArmFailed, Contest
 from stepwatch.experiments.variants import Variant
@@ -30,10 +30,10 @@ from stepwatch.records.compare import (
     Round,
     Summary,
 )
-from stepwatch.records.errors import UsageError
-from stepwatch.records.files import check_writable, is_stream, write_atomically
+from stepwatch.records.errors import Interrupted, UsageError
+from stepwatch.records.files import is_stream, write_atomically
 from stepwatch.records.options import flag_name
-from stepwatch.records.run import Run
+from stepwatch.records.run import Run, check_outputs
 from stepwatch.records.settings import Settings
 from stepwatch.records.workloads import WorkloadOptions
 from stepwatch.views.blocks import as_markdown
@@ -69,14 +69,7 @@ def run_compare(
     arguments: list[str] | None = None,
 ) -> CompareSummary:
     started = time.monotonic()
-    outputs = {
-        "--json": options.json,
-        "--markdown": options.markdown,
-        "--out": options.out and options.out / "run.json",
-    }
-    for flag, path in outputs.items():
-        if path is not None:
-            check_writable(path, flag)
+    check_outputs(options)
     if any(map(is_saved, sides.workloads)):
         _check_saved(sides, options, workload_options.given() | settings.changes().keys())
         found = compare_saved(*(read_saved(Path(each)) for each in sides.workloads), options=options)

@@ -14,6 +14,8 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from stepwatch.experiments.checks import idle_options
+from stepwatch.experiments.workers import kill_tree
 from stepwatch.records.environment import usable_cores
 from stepwatch.records.errors import UsageError, require
 from stepwatch.records.files import check_writable
@@ -34,6 +36,8 @@ Rank = subprocess.Popen[bytes]
 def run_fit(order: FitOrder) -> FitOutcome:
     """Rank 0's outcome, or that of the rank whose failure ended the job."""
     _check(order)
+    for warning in idle_options(order.settings.changes().keys(), trains=True, loads=True):
+        print(f"Warning: {warning}", file=sys.stderr)
     ranks: list[Rank] = []
     with tempfile.TemporaryDirectory(prefix="stepwatch-", ignore_cleanup_errors=True) as name, _caught() as signals:
         exchange = Path(name)
@@ -128,8 +132,5 @@ def _outcome(process: Rank, rank: int, local_ranks: int, exchange: Path, signall
 def _kill(process: Rank) -> None:
     if process.poll() is None:
         with suppress(psutil.Error):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    child.kill()
-        process.kill()
+            kill_tree(psutil.Process(process.pid))
     process.wait()

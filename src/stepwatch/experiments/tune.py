@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from stepwatch.experiments.calls import Interrupted, split_options
-from stepwatch.experiments.checks import check_machine, expand_names
+from stepwatch.experiments.calls import split_options
+from stepwatch.experiments.checks import check_machine, expand_names, idle_options
 from stepwatch.experiments.rounds import ArmFailed, Entrant
 from stepwatch.experiments.tuning import options as catalogue
 from stepwatch.experiments.tuning.arena import TrialFailed
@@ -23,11 +23,11 @@ from stepwatch.experiments.variants import varied
 from stepwatch.experiments.workers import Workers, run_jobs
 from stepwatch.records.compare import ROUNDS
 from stepwatch.records.environment import host_environment
-from stepwatch.records.errors import UsageError
-from stepwatch.records.files import check_writable, write_atomically
+from stepwatch.records.errors import Interrupted, UsageError
+from stepwatch.records.files import write_atomically
 from stepwatch.records.flops import Peak
 from stepwatch.records.messages import Failure
-from stepwatch.records.run import Run
+from stepwatch.records.run import Run, check_outputs
 from stepwatch.records.settings import Settings
 from stepwatch.records.tune import TUNED_FILE, TuneOptions, TuneTrial
 from stepwatch.records.workloads import WorkloadOptions
@@ -66,13 +66,7 @@ def run_tune(
 ) -> TuneSummary:
     """A list is a script's command line."""
     started = time.monotonic()
-    for flag, path in (
-        ("--json", options.json),
-        ("--save", options.save),
-        ("--out", options.out and options.out / "run.json"),
-    ):
-        if path is not None:
-            check_writable(path, flag)
+    check_outputs(options)
     with (
         tempfile.TemporaryDirectory(prefix="stepwatch-", ignore_cleanup_errors=True) as scratch,
         StatusLine() as status,
@@ -94,7 +88,8 @@ def run_tune(
 def _checked(entrant: Entrant, workers: Workers, options: TuneOptions, status: StatusLine) -> Entrant:
     order = entrant.order
     environment, warnings = check_machine(workers[0], order.settings, order.options, 1)
-    for warning in warnings:
+    given = order.options.given() | order.settings.changes().keys()
+    for warning in warnings + idle_options(given, trains=order.mode == "train", loads=True):
         status.say(f"Warning: {warning}")
     if order.name.kind not in ("timm", "torchvision"):
         return entrant

@@ -15,6 +15,7 @@ from stepwatch.records.options import check_number
 from stepwatch.records.settings import Settings, read_settings_file
 from stepwatch.records.trials import TrialOrder
 from stepwatch.records.workloads import WorkloadOptions
+from stepwatch.views.text import assignments
 
 Variant = Mapping[str, Any] | Settings | str | os.PathLike[str]
 """Changes by name; or a settings file; or whole settings, whose differences from the defaults are the changes."""
@@ -27,9 +28,9 @@ _WORKLOAD_OPTIONS = typing.get_type_hints(WorkloadOptions)
 def varied(base: Entrant, variant: Variant) -> Entrant:
     if isinstance(variant, Mapping):
         changes = {str(key).replace("-", "_"): value for key, value in variant.items()}
-        label = _spelt(changes)
+        label = assignments(changes)
     elif isinstance(variant, Settings):
-        changes, label = variant.changes() | {"tuned_on": variant.tuned_on}, _spelt(variant.changes())
+        changes, label = variant.changes() | {"tuned_on": variant.tuned_on}, assignments(variant.changes())
     else:
         changes, label = read_settings_file(variant), str(Path(variant))
     try:
@@ -69,9 +70,3 @@ def _as_option(name: str, value: object) -> Any:
         return msgspec.convert(value, _WORKLOAD_OPTIONS[name])
     except msgspec.ValidationError as error:
         raise UsageError(f"{name} cannot be {value!r}. {error}.") from None
-
-
-def _spelt(changes: Mapping[str, Any]) -> str:
-    return " ".join(
-        f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in changes.items()
-    )

@@ -136,23 +136,23 @@ class Worker:
     def finish(self) -> None:
         """End the job, however far it has come, and wait until its memory is free."""
         while self._busy and self._forks:
-            _kill_tree(self._job)
+            kill_tree(self._job)
             message = self._inbox.get()
             if message.kind == "started":
                 with suppress(psutil.Error):
                     self._job = psutil.Process(message.body)
             self._busy = message.kind not in ("exit", "gone")
-        _kill_tree(self._job)
+        kill_tree(self._job)
         self._job, self._family = None, []
         if not self._forks:
             self.close()
 
     def close(self) -> None:
-        _kill_tree(self._job)
+        kill_tree(self._job)
         if self._server is not None:
             if self._server.poll() is None:
                 with suppress(psutil.Error):
-                    _kill_tree(psutil.Process(self._server.pid))
+                    kill_tree(psutil.Process(self._server.pid))
             self._server.wait()
             with suppress(OSError):
                 self._server.stdin.close()  # type: ignore[union-attr]
@@ -303,7 +303,7 @@ def _read_messages(server: subprocess.Popen[bytes], inbox: queue.SimpleQueue[Mes
     inbox.put(Message("gone", server.wait()))
 
 
-def _kill_tree(process: psutil.Process | None) -> None:
+def kill_tree(process: psutil.Process | None) -> None:
     if process is None:
         return
     with suppress(psutil.Error):

@@ -31,13 +31,8 @@ def calm_torch() -> None:
 def calm_model(model: nn.Module) -> None:
     """Layers that drop without going through the functions above."""
     for module in model.modules():
-        name = (
-            "p"
-            if type(module).__name__ == "StochasticDepth"
-            else "dropout"
-            if isinstance(module, nn.RNNBase)
-            else "drop_prob"
-        )
+        name = "dropout" if isinstance(module, nn.RNNBase) else "drop_prob"
+        name = "p" if type(module).__name__ == "StochasticDepth" else name
         if isinstance(vars(module).get(name), float):
             setattr(module, name, 0.0)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import random
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -100,11 +99,6 @@ class Fingerprinter:
             found.buffers += [_sample(_sampled(buffer), buffer)] if _is_real(buffer) else []
         found.digest = self._digest.hexdigest()
         return found
-
-
-def seed_everything(seed: int) -> None:
-    for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
-        set_seed(seed)
 
 
 def _is_real(tensor: Tensor) -> bool:

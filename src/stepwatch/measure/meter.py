@@ -1,22 +1,9 @@
 """`Meter`: throughput and a diagnosis for a loop of one's own.
 
-Inside Stepwatch, a loop that owns a run folder meters itself like this:
-
-    meter = Meter(warmup=None, out=run, device=device, loader=batches, start={"steps": 7, "samples": 448})
-    meter.new_epoch()                  # at the top of each epoch
-    meter.lap("data")                  # the meter is also what `Step` takes for its laps
-    meter.end_step(count)              # a ready Count: the cheapest way to step
-    with meter.pause(): ...            # evaluation
-    meter.rate("recent")               # for a progress bar; never waits for the device
-    meter.close()                      # on every rank; then, on one:
-    summary = msgspec.structs.replace(meter.summary(), validation=metrics)
-    run.write_summary(summary)
-    views.training.print_summary(summary, console)
-
-`out` may be a `Run`, which is then appended to, and whose summary file is left to its owner. `device` may be a
-`Device`. `warmup=None` finds the end of warm-up from the step times. `start` holds the totals at the checkpoint that
-is being resumed (samples and tokens of all ranks); `totals()` gives this rank's part since then, for the next one.
 No method starts a collective: each rank appends to its own log, and reads the others' logs when asked for a sum.
+
+`add_count`, `end_step` and `totals` are internal, for `Trainer` and the callbacks. So is giving a `Device`, or a `Run`,
+which is then appended to, and whose summary file is left to its owner.
 """
 
 import os
@@ -180,7 +167,7 @@ class Meter:
         if not all_ranks or unit == "steps" or start.world_size == 1:
             return own
         total = sum_of_rates([own, *(rates.work(span).per_sec(unit) for rates in self._peers.read())])
-        return total and total * (start.data_parallel_size or start.world_size) / start.world_size
+        return total and total * start.distinct_share
 
     def totals(self) -> Work:
         """What this rank has counted, warm-up included. Waits for the device."""

@@ -11,7 +11,7 @@ from stepwatch.records.environment import Environment
 from stepwatch.records.errors import UsageError, choose
 from stepwatch.records.flops import FlopCount
 from stepwatch.records.messages import FailureKind
-from stepwatch.records.options import check_number, flag_name, option
+from stepwatch.records.options import check_number, choose_mode, flag_name, normalise, option
 
 PROFILES = ("profile", "profile_fvcore", "profile_deepspeed")
 _MAX_STEPS = 1_000_000
@@ -42,16 +42,12 @@ class BenchOptions:
         sizes = tuple(sizes) if isinstance(sizes, list | tuple | range) else () if sizes is None else (sizes,)
         for size in sizes:
             check_number("--batch-size", size, whole=True, low=1, high=2**31)
-        mode = "inference" if str(self.bench).lower() == "infer" else self.bench
-        spelt_out: dict[str, Any] = {
-            "bench": choose("--bench", mode, ("inference", "train", "both", *PROFILES)),
-            "batch_size": tuple(dict.fromkeys(sizes)),
-            "results_format": choose("--results-format", self.results_format, ("csv", "json")),
-        }
-        for name in ("out", "json", "results_file"):
-            spelt_out[name] = getattr(self, name) and Path(getattr(self, name)).expanduser()
-        for name, value in spelt_out.items():
-            object.__setattr__(self, name, value)
+        normalise(
+            self,
+            bench=choose_mode(self.bench, ("inference", "train", "both", *PROFILES)),
+            batch_size=tuple(dict.fromkeys(sizes)),
+            results_format=choose("--results-format", self.results_format, ("csv", "json")),
+        )
         for name, high in (("repeats", 1000), ("nproc", 256), ("num_bench_iter", _MAX_STEPS)):
             check_number(flag_name(name), getattr(self, name), whole=True, low=1, high=high)
         check_number("--num-warm-iter", self.num_warm_iter, whole=True, high=_MAX_STEPS)
@@ -60,8 +56,6 @@ class BenchOptions:
         parse_bytes(self.memory_limit)
         if self.budget is not None and self.num_bench_iter is not None:
             raise UsageError("--budget and --num-bench-iter both say how long to time. Choose one.")
-        if self.json and self.results_file and self.json.resolve() == self.results_file.resolve():
-            raise UsageError("--json and --results-file name the same file. Give each its own.")
 
     @property
     def modes(self) -> tuple[str, ...]:

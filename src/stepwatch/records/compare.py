@@ -8,9 +8,8 @@ import msgspec
 
 from stepwatch.records.bench import BenchResult, parse_bytes
 from stepwatch.records.environment import Environment
-from stepwatch.records.errors import UsageError, choose
 from stepwatch.records.fingerprint import Fingerprint
-from stepwatch.records.options import check_number, flag_name, option
+from stepwatch.records.options import check_number, choose_mode, flag_name, normalise, option
 from stepwatch.records.run import FORMAT_VERSION
 from stepwatch.records.survey import Survey
 from stepwatch.records.trials import Trial
@@ -43,11 +42,7 @@ class CompareOptions:
     markdown: Path | None = option(None, "Write a summary for a pull request here.")
 
     def __post_init__(self) -> None:
-        if self.bench is not None:
-            mode = "inference" if str(self.bench).lower() == "infer" else self.bench
-            object.__setattr__(self, "bench", choose("--bench", mode, ("train", "inference")))
-        for name in ("out", "json", "markdown"):
-            object.__setattr__(self, name, getattr(self, name) and Path(getattr(self, name)).expanduser())
+        normalise(self, bench=None if self.bench is None else choose_mode(self.bench))
         for name, high in (("batch_size", 2**31), ("nproc", 256), ("num_bench_iter", 1_000_000)):
             check_number(flag_name(name), getattr(self, name), whole=True, low=1, high=high)
         check_number("--num-warm-iter", self.num_warm_iter, whole=True, high=1_000_000)
@@ -55,8 +50,6 @@ class CompareOptions:
             check_number(flag_name(name), getattr(self, name), above=True)
         check_number("--fail-if-slower", self.fail_if_slower)
         parse_bytes(self.memory_limit)
-        if self.json and self.markdown and self.json.resolve() == self.markdown.resolve():
-            raise UsageError("--json and --markdown name the same file. Give each its own.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,13 @@ class UsageError(ValueError):
     """Wrong usage or input. The message names the cause and the fix; commands print it and exit with 2."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """Carries what was finished, which a command prints before it exits with 130."""
+
+    def __init__(self, summary: object) -> None:
+        self.summary = summary
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known words; empty when none is near."""
     by_lower_case = {name.lower(): name for name in known}

@@ -12,6 +12,7 @@ import msgspec
 
 from stepwatch.records.errors import UsageError
 from stepwatch.records.files import check_writable, write_atomically
+from stepwatch.records.options import flag_name, outputs_of
 from stepwatch.records.secrets import encoded, without_secrets
 
 FORMAT_VERSION = 1
@@ -122,6 +123,12 @@ class Run:
         write_atomically(self.folder / SUMMARY, content)
         if also_to is not None:
             write_atomically(also_to, content)
+
+
+def check_outputs(options: object) -> None:
+    """Refuse, before any work starts, a run folder or a file that could not be written."""
+    for name, path in outputs_of(options).items():
+        check_writable(path / MANIFEST if name == "out" else path, flag_name(name))
 
 
 def check_version(found: object, newest: int, path: object) -> None:

@@ -58,6 +58,11 @@ class Start(msgspec.Struct, tag="start", kw_only=True):
     flops_per_token: float | None = None
     peak_flops_per_sec: float | None = None
 
+    @property
+    def distinct_share(self) -> float:
+        """The part of what ranks count that is not another rank's batch over again."""
+        return (self.data_parallel_size or self.world_size) / self.world_size
+
 
 class SlowStep(msgspec.Struct, omit_defaults=True):
     step: int

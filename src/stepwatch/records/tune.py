@@ -10,7 +10,7 @@ from stepwatch.records.bench import parse_bytes
 from stepwatch.records.compare import Change
 from stepwatch.records.environment import Environment
 from stepwatch.records.errors import UsageError, choose
-from stepwatch.records.options import check_number, option
+from stepwatch.records.options import check_number, choose_mode, normalise, option
 from stepwatch.records.run import FORMAT_VERSION
 
 LEVELS = ("exact", "close", "mixed")
@@ -41,17 +41,11 @@ class TuneOptions:
     json: Path | None = option(None, "Write the summary here too.")
 
     def __post_init__(self) -> None:
-        mode = "inference" if str(self.bench).lower() == "infer" else self.bench
-        object.__setattr__(self, "bench", choose("--bench", mode, ("train", "inference")))
-        object.__setattr__(self, "numerics", choose("--numerics", self.numerics, LEVELS))
-        for name in ("out", "json", "save"):
-            object.__setattr__(self, name, getattr(self, name) and Path(getattr(self, name)).expanduser())
+        normalise(self, bench=choose_mode(self.bench), numerics=choose("--numerics", self.numerics, LEVELS))
         check_number("--batch-size", self.batch_size, whole=True, low=1, high=2**31)
         check_number("--budget", self.budget or 0, above=True)
         check_number("--timeout", self.timeout or 0, above=True)
         parse_bytes(self.memory_limit)
-        if self.json and self.save and self.json.resolve() == self.save.resolve():
-            raise UsageError("--json and --save name the same file. Give each its own.")
         if self.save and self.save.suffix.lower() == ".py":
             raise UsageError(f"--save would overwrite {self.save}. Name the settings file first: --save tuned.toml")
 

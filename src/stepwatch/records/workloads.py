@@ -137,6 +137,10 @@ def unknown_prefix(prefix: str) -> UsageError:
     )
 
 
+def batch_size_unreachable(name: WorkloadName) -> UsageError:
+    return UsageError(f"-b cannot reach {name}. Give that function a batch_size argument, or leave -b out.")
+
+
 def parse_model_kwargs(words: Iterable[str]) -> dict[str, Any]:
     """`a=1 b=gelu` as a dict. A value is a Python literal where it reads as one, and text otherwise."""
     values = {}

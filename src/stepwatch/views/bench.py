@@ -8,7 +8,7 @@ from stepwatch.records.bench import PROFILES, BenchResult, Summary
 from stepwatch.records.settings import Settings
 from stepwatch.records.tables import TimmTable
 from stepwatch.views.blocks import Block, Code, Table
-from stepwatch.views.numbers import UNKNOWN, duration, flop_rate, number, percent, size
+from stepwatch.views.numbers import UNKNOWN, duration, duration_ms, flop_rate, number, percent, size
 
 Figure = tuple[str, Callable[[BenchResult], str]]
 _BAR_WIDTH = 12
@@ -85,12 +85,12 @@ def _side_by_side(results: Sequence[BenchResult]) -> Table:
         ("Scaling efficiency", lambda r: percent(r.scaling_efficiency)),
         ("Tokens/s", _token_rate),
         ("  with padding", lambda r: UNKNOWN if r.token_slots_per_sec == r.tokens_per_sec else _slot_rate(r)),
-        ("Step time", lambda r: _ms(r.step_time_ms)),
-        ("  median", lambda r: _ms(r.step_time_median_ms)),
-        ("  95th percentile", lambda r: _ms(r.step_time_p95_ms)),
-        ("  forward", lambda r: _ms(r.forward_ms)),
-        ("  backward", lambda r: _ms(r.backward_ms)),
-        (f"  optimizer ({results[-1].optimizer})", lambda r: _ms(r.optimizer_ms)),
+        ("Step time", lambda r: duration_ms(r.step_time_ms)),
+        ("  median", lambda r: duration_ms(r.step_time_median_ms)),
+        ("  95th percentile", lambda r: duration_ms(r.step_time_p95_ms)),
+        ("  forward", lambda r: duration_ms(r.forward_ms)),
+        ("  backward", lambda r: duration_ms(r.backward_ms)),
+        (f"  optimizer ({results[-1].optimizer})", lambda r: duration_ms(r.optimizer_ms)),
         ("First step", lambda r: duration(r.first_step_sec)),
         ("Compiling", lambda r: duration(r.compile_sec)),
         ("Peak memory", lambda r: size(r.peak_memory_bytes)),
@@ -116,14 +116,14 @@ def _table(results: list[BenchResult], detail: bool) -> Table:
         ("Real loader", _loader_rate),
         ("Scaling", lambda r: percent(r.scaling_efficiency)),
         ("Tokens/s", _token_rate),
-        ("Step", lambda r: _ms(r.step_time_ms)),
+        ("Step", lambda r: duration_ms(r.step_time_ms)),
     ]
     if detail:
         figures += [
-            ("p95", lambda r: _ms(r.step_time_p95_ms)),
-            ("Forward", lambda r: _ms(r.forward_ms)),
-            ("Backward", lambda r: _ms(r.backward_ms)),
-            ("Optimizer", lambda r: _ms(r.optimizer_ms)),
+            ("p95", lambda r: duration_ms(r.step_time_p95_ms)),
+            ("Forward", lambda r: duration_ms(r.forward_ms)),
+            ("Backward", lambda r: duration_ms(r.backward_ms)),
+            ("Optimizer", lambda r: duration_ms(r.optimizer_ms)),
         ]
     figures += [("Compiling", lambda r: duration(r.compile_sec)), ("Memory", lambda r: size(r.peak_memory_bytes))]
     several_sizes = len({(result.workload, _shape(result)) for result in results}) < len(results)
@@ -257,10 +257,6 @@ def _shape(result: BenchResult) -> str:
     if result.seq_len:
         return f"{result.seq_len} tokens"
     return "×".join(map(str, result.input_size)) if result.input_size else UNKNOWN
-
-
-def _ms(milliseconds: float | None) -> str:
-    return duration(milliseconds and milliseconds / 1000)
 
 
 def _parameters(result: BenchResult) -> str:

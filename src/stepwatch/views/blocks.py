@@ -48,13 +48,9 @@ def _text(block: Block) -> str:
         return "\n".join(aligned(rows, block.left))
     if isinstance(block, Section):
         return f"== {block.text}"
-    return (
-        block.text.rstrip()
-        if isinstance(block, Headline | Code)
-        else ""
-        if isinstance(block, Chart)
-        else "\n".join(block)
-    )
+    if isinstance(block, Headline | Code):
+        return block.text.rstrip()
+    return "" if isinstance(block, Chart) else "\n".join(block)
 
 
 def _markdown(block: Block) -> str:

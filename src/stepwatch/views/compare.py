@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from stepwatch.records.bench import BenchResult
 from stepwatch.records.compare import ArmChange, Change, RowChange, Summary
 from stepwatch.views.blocks import Block, Code, Headline, Table
-from stepwatch.views.numbers import UNKNOWN, duration, number, size
+from stepwatch.views.numbers import UNKNOWN, duration, duration_ms, number, size
 
 _LARGEST_CHANGES = 10
 _LISTED_NAMES = 5
@@ -94,7 +94,9 @@ def _figures(summary: Summary) -> Table:
 
     def phase(name: str) -> list[str]:
         return line(
-            f"  {name}", lambda r: _ms(getattr(r, f"{name}_ms", None)), lambda change: _phase_change(change, name)
+            f"  {name}",
+            lambda r: duration_ms(getattr(r, f"{name}_ms", None)),
+            lambda change: _phase_change(change, name),
         )
 
     data = [_phase_change(change, "data") for change in summary.comparisons]
@@ -102,10 +104,10 @@ def _figures(summary: Summary) -> Table:
         line("Samples/s", lambda r: number(r.samples_per_sec), speedup),
         line("Tokens/s", lambda r: number(r.tokens_per_sec)),
         line("Batch size", lambda r: str(r.batch_size or UNKNOWN) if r.ranks == 1 else f"{r.ranks} × {r.batch_size}"),
-        line("Step time", lambda r: _ms(r.step_time_ms)),
+        line("Step time", lambda r: duration_ms(r.step_time_ms)),
         *([["  data", *[""] * len(results), *data]] if any(cell.startswith(("+", "-")) for cell in data) else []),
         *map(phase, ("forward", "backward", "optimizer") if summary.mode == "train" else ()),
-        line("  95th percentile", lambda r: _ms(r.step_time_p95_ms)),
+        line("  95th percentile", lambda r: duration_ms(r.step_time_p95_ms)),
         line("Compiling", lambda r: duration(r.compile_sec)),
         line("Peak memory", lambda r: size(r.peak_memory_bytes)),
     ]
@@ -198,7 +200,3 @@ def _unmatched(summary: Summary) -> list[str]:
         for letter, names in (("A", summary.only_in_a), ("B", summary.only_in_b))
         if names
     ]
-
-
-def _ms(milliseconds: float | None) -> str:
-    return duration(milliseconds and milliseconds / 1000)

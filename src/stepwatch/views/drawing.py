@@ -48,14 +48,10 @@ def draw(chart: Chart) -> str:
     if isinstance(chart, Picture):
         source = f"data:{chart.media_type};base64,{base64.b64encode(chart.content).decode()}"
         body = f'<img alt="{escape(chart.title)}" src="{source}">'
+    elif isinstance(chart, Plot):
+        body = _plot(chart)
     else:
-        body = (
-            _plot(chart)
-            if isinstance(chart, Plot)
-            else _shares(chart)
-            if isinstance(chart, Shares)
-            else _estimates(chart)
-        )
+        body = _shares(chart) if isinstance(chart, Shares) else _estimates(chart)
     return f"<figure><figcaption>{escape(chart.title)}</figcaption>{body}</figure>" if body else ""
 
 

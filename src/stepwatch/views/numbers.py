@@ -26,6 +26,10 @@ def duration(seconds: float | None) -> str:
     return _scaled(seconds, [(1, "s"), (1e-3, "ms"), (1e-6, "µs")])
 
 
+def duration_ms(milliseconds: float | None) -> str:
+    return duration(milliseconds and milliseconds / 1000)
+
+
 def size(byte_count: float | None) -> str:
     return _scaled(byte_count, [(2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")])
 

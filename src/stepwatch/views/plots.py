@@ -10,7 +10,7 @@ from stepwatch.records.steplog import PHASES
 from stepwatch.records.training import TrainingSummary
 from stepwatch.views.charts import Chart, Estimate, Estimates, Picture, Plot, Series, Shares
 from stepwatch.views.compare import interval, speedup
-from stepwatch.views.numbers import duration, number, percent
+from stepwatch.views.numbers import duration_ms, number, percent
 
 _MOST_BARS = 24
 _MOST_NAMED_SERIES = 8
@@ -157,7 +157,7 @@ def _phases(results: Sequence[tuple[str, BenchResult]]) -> Shares:
         parts = {"data": None, **{name: getattr(result, f"{name}_ms") for name in PHASES[1:-1]}}
         if parts["forward"] is not None and result.step_time_ms:
             rows.append((label, parts | {"other": max(0.0, result.step_time_ms - sum(filter(None, parts.values())))}))
-    return Shares("Where a training step goes", rows, lambda milliseconds: duration(milliseconds / 1000))
+    return Shares("Where a training step goes", rows, duration_ms)
 
 
 def _estimate(label: str, change: compare.Change) -> Estimate:

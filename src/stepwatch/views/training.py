@@ -10,7 +10,7 @@ from stepwatch.records.files import shown
 from stepwatch.records.steplog import PHASES
 from stepwatch.records.training import Finding, TrainingSummary
 from stepwatch.views.blocks import Block, Headline, Table
-from stepwatch.views.numbers import UNKNOWN, duration, flop_rate, number, percent, size
+from stepwatch.views.numbers import UNKNOWN, duration, duration_ms, flop_rate, number, percent, size
 from stepwatch.views.text import aligned, printable
 
 MAX_RANK_ROWS = 16
@@ -82,7 +82,7 @@ def _rows(summary: TrainingSummary) -> list[tuple[str, str]]:
         rows.append(("Tokens", f"{number(summary.tokens_per_sec)}/s{padding}"))
     if summary.measured_steps:
         times = (summary.step_time_median_ms, summary.step_time_p95_ms, summary.step_time_max_ms)
-        median, tail, longest = (duration(None if value is None else value / 1000) for value in times)
+        median, tail, longest = map(duration_ms, times)
         rows.append(("Step", f"median {median}, 95th percentile {tail}, longest {longest}"))
     if any(summary.phase_share.get(name) is not None for name in PHASES[:-1]):
         rows.append(("Phases", phase_text(summary.phase_share)))

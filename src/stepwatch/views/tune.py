@@ -2,16 +2,14 @@
 
 import json
 import shlex
-from collections.abc import Mapping
-from typing import Any
 
 from stepwatch.records.compare import Change
 from stepwatch.records.settings import FORMAT_VERSION, Settings
 from stepwatch.records.tune import CHANGED, UNVERIFIED, Best, Summary, TuneTrial
 from stepwatch.views.blocks import Block, Code, Headline, Table
 from stepwatch.views.compare import interval, speedup
-from stepwatch.views.numbers import UNKNOWN, duration, flop_rate, number, percent, size
-from stepwatch.views.text import printable
+from stepwatch.views.numbers import UNKNOWN, duration, duration_ms, flop_rate, number, percent, size
+from stepwatch.views.text import assignments, printable
 
 SCRIPT_NOTICE = (
     "The script will be started several times, and stopped after a few steps each time. Checkpoints that it saves go "
@@ -63,7 +61,7 @@ def trial_line(trial: TuneTrial) -> str:
         trial.outcome != "kept" and trial.numerics,
         trial.reason,
     ]
-    return f"{_spelt(trial.change)}: {', '.join(str(fact) for fact in facts if fact)}"
+    return f"{assignments(trial.change)}: {', '.join(str(fact) for fact in facts if fact)}"
 
 
 def settings_file(summary: Summary, settings: Settings) -> str:
@@ -106,10 +104,10 @@ def _levels(summary: Summary) -> Block:
             + " (unverified)" * (best.numerics == UNVERIFIED),
             f"about {speedup(best)}" if is_estimate else speedup(best) if best.changes else "1×",
             interval(best) if best.changes else UNKNOWN,
-            duration(best.step_time_ms and best.step_time_ms / 1000) if not is_estimate else UNKNOWN,
+            duration_ms(best.step_time_ms) if not is_estimate else UNKNOWN,
             number(best.samples_per_sec),
             size(best.peak_memory_bytes),
-            _spelt(best.changes) + " (not confirmed)" * (bool(best.changes) and best.verdict != "faster"),
+            assignments(best.changes) + " (not confirmed)" * (bool(best.changes) and best.verdict != "faster"),
         ]
 
     titles = ["Best at", "Speed-up", "95% interval", "Step", "Samples/s", "Memory", "Settings"]
@@ -120,7 +118,7 @@ def _levels(summary: Summary) -> Block:
 
 def _gains(summary: Summary) -> Block:
     rows = [
-        [gain.option, _spelt(gain.change), f"{gain.speedup:.2f}×" if gain.speedup else "to fit"]
+        [gain.option, assignments(gain.change), f"{gain.speedup:.2f}×" if gain.speedup else "to fit"]
         for gain in summary.gains
     ]
     return Table([["Option", "Setting", "Gives about"], *rows], left=(0, 1)) if rows else []
@@ -182,9 +180,3 @@ def _conditions(summary: Summary) -> list[str]:
         use = "watch" if summary.is_script else "fit" if summary.mode == "train" else "bench"
         lines.append(f"Use it with: stepwatch {use} --settings {shlex.quote(summary.saved_to)} ...")
     return lines
-
-
-def _spelt(changes: Mapping[str, Any]) -> str:
-    return " ".join(
-        f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in changes.items()
-    )

@@ -16,6 +16,7 @@ from stepwatch.measure.device import find_device
 from stepwatch.records.compare import Checkout, Turn, Warmed
 from stepwatch.records.errors import UsageError
 from stepwatch.records.trials import Measurement, TrialOrder, Window
+from stepwatch.records.workloads import batch_size_unreachable
 from stepwatch.worker.channel import Channel
 from stepwatch.worker.checking import fingerprint_of, survey_of
 from stepwatch.worker.feeding import LoaderFeed
@@ -39,7 +40,7 @@ def with_batch_size(order: TrialOrder) -> TrialOrder:
     workloads.expand(order.name, order.options)
     default = workloads.default_batch_size(order.name, order.options, find_device(order.settings.device).asynchronous)
     if default is None and order.batch_size is not None:
-        raise UsageError(f"-b cannot reach {order.name}. Give that function a batch_size argument, or leave -b out.")
+        raise batch_size_unreachable(order.name)
     return dataclasses.replace(order, batch_size=order.batch_size or default)
 
 

@@ -3,10 +3,10 @@
 import torch
 
 from stepwatch import workloads
+from stepwatch.engine.randomness import seed_everything
 from stepwatch.engine.switches import uses_tf32
 from stepwatch.measure.device import Device
 from stepwatch.measure.environment import describe_environment
-from stepwatch.measure.fingerprint import seed_everything
 from stepwatch.records.flops import FlopCount
 from stepwatch.records.trials import Measurement, TrialOrder
 from stepwatch.workloads.order import Built, Order

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from stepwatch.engine.randomness import seed_everything
 from stepwatch.engine.switches import global_switches, uses_tf32
 from stepwatch.measure.calm import calm_model, nudge
 from stepwatch.measure.device import find_device
-from stepwatch.measure.fingerprint import Fingerprinter, seed_everything
+from stepwatch.measure.fingerprint import Fingerprinter
 from stepwatch.records.fingerprint import Fingerprint
 from stepwatch.records.flops import Peak
 from stepwatch.records.settings import Settings

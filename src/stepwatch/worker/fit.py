@@ -5,26 +5,25 @@ import os
 import pickle
 import shutil
 import sys
-import threading
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 
 from stepwatch.records.errors import UsageError
 from stepwatch.records.fit import FitOrder, FitOutcome, TrainingError, run_to_continue
 from stepwatch.records.messages import Failure
 from stepwatch.records.run import as_stored
+from stepwatch.records.workloads import batch_size_unreachable
 from stepwatch.worker.failures import describe_failure
+from stepwatch.worker.orphans import exit_with
 
 
 def main(arguments: list[str]) -> None:
     manager, rank, exchange = int(arguments[0]), int(arguments[1]), Path(arguments[2])
     faulthandler.enable()
-    threading.Thread(target=_die_with, args=(manager, exchange), daemon=True).start()
+    # A command that was killed must not go on training, beside the one that resumes it.
+    exit_with(manager, lambda: shutil.rmtree(exchange, ignore_errors=True))
     # From the manager itself, through the environment: never read from a file.
     order: FitOrder = pickle.loads(bytes.fromhex(os.environ.pop("STEPWATCH_FIT_ORDER")))
     sys.argv[:] = ["stepwatch"]  # The user's module may parse it.
@@ -72,7 +71,7 @@ def _build(order: FitOrder, *, speaks: bool) -> tuple[Any, dict[str, Any]]:
         )
     default = workloads.default_batch_size(name, options, find_device(order.settings.device).asynchronous)
     if default is None and order.batch_size is not None:
-        raise UsageError(f"{name} takes no batch_size, so -b would have no effect. Give it that argument, or drop -b.")
+        raise batch_size_unreachable(name)
     batch_size = order.batch_size or default
     request = {"workload": str(name), "batch_size": batch_size, "seed": order.seed}
     request |= {key: getattr(options, key) for key in sorted(options.given())}
@@ -103,16 +102,3 @@ def _failed(error: BaseException) -> FitOutcome:
         message = str(error).encode(errors="backslashreplace").decode()
         return FitOutcome(failure=Failure("exception", message), is_echo=is_echo)
     return FitOutcome(failure=describe_failure(error), is_echo=is_echo)
-
-
-def _die_with(manager: int, exchange: Path) -> None:
-    """A command that was killed must not go on training, beside the one that resumes it."""
-    with suppress(psutil.Error):
-        process = psutil.Process(manager)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.2)
-    shutil.rmtree(exchange, ignore_errors=True)
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            process.kill()
-    os._exit(1)

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from stepwatch.engine.randomness import seed_everything
 from stepwatch.measure.calm import calm_model, calm_torch, nudge
 from stepwatch.measure.device import Device, find_device
 from stepwatch.measure.environment import describe_environment
-from stepwatch.measure.fingerprint import Fingerprinter, seed_everything
+from stepwatch.measure.fingerprint import Fingerprinter
 from stepwatch.monitor.hooks import hide_from_compiler
 from stepwatch.monitor.injection import Injection
 from stepwatch.records.compare import Turn, Warmed

@@ -10,20 +10,18 @@ import pickle
 import select
 import signal
 import sys
-import threading
-import time
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
-import psutil
 
 from stepwatch.records.messages import Job
 from stepwatch.worker.channel import Channel
 from stepwatch.worker.failures import describe_failure
 from stepwatch.worker.heap import shuffle_heap
+from stepwatch.worker.orphans import exit_with, kill_descendants
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -41,7 +39,7 @@ def main(arguments: list[str]) -> None:
                 continue
             job = msgspec.convert(message.body, Job)
             if not forks:
-                threading.Thread(target=_exit_with, args=(int(manager),), daemon=True).start()
+                exit_with(int(manager))
                 _run(job, channel)
             child = os.fork()
             if child == 0:
@@ -90,7 +88,7 @@ def _run(job: Job, channel: Channel) -> NoReturn:
         sys.stderr.flush()
     finally:
         if sys.platform != "linux":
-            _kill_descendants()
+            kill_descendants()
         os._exit(0)
 
 
@@ -101,23 +99,8 @@ def _wait_for(child: int, channel: Channel) -> int:
     # WNOWAIT keeps the child's id reserved until its group has been killed.
     while os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
         if hang_up.poll(25):
-            _kill_descendants()
+            kill_descendants()
             break
     with suppress(ProcessLookupError):
         os.killpg(child, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
-
-def _exit_with(manager: int) -> None:
-    with suppress(psutil.Error):
-        process = psutil.Process(manager)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
-    _kill_descendants()
-    os._exit(1)
-
-
-def _kill_descendants() -> None:
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            process.kill()

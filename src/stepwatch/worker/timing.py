@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from stepwatch.analysis.warmup import MIN_STEPS, drift, is_steady
+from stepwatch.engine.step import no_lap
 from stepwatch.measure.contention import CoreWait
 from stepwatch.measure.counting import Count, add_counts
 from stepwatch.measure.device import Device
@@ -20,10 +21,6 @@ Feed = tuple[Sequence[Any], Count]
 MIN_TIMED_STEPS = 5
 _MAX_CHOSEN_STEPS = 50_000
 _REPORT_SECONDS = 0.25
-
-
-def _no_lap(phase: str) -> None:
-    pass
 
 
 class Timer:
@@ -81,7 +78,7 @@ class Timer:
         self._report(stage, at_most_every=_REPORT_SECONDS)
         device.synchronize()
         recorder = Recorder(device)
-        step.lap = recorder.lap if phases else _no_lap
+        step.lap = recorder.lap if phases else no_lap
         timed: list[TimedStep] = []
         next_report = clock() + _REPORT_SECONDS
         for done, (batches, count) in enumerate(feeds, 1):
@@ -93,7 +90,7 @@ class Timer:
                 self._report(stage, done=done, steps=steps, samples_per_sec=_rate(recent))
                 next_report = clock() + _REPORT_SECONDS
         device.synchronize()
-        step.lap = _no_lap
+        step.lap = no_lap
         return _window_of(timed + recorder.drain())
 
 
