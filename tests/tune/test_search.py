@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import stepwatch as sw
-from stepwatch.experiments import tune
+from stepwatch.experiments import scripts, tune
 from stepwatch.experiments.tuning import screen
 from stepwatch.experiments.tuning.arena import Lead
 from stepwatch.experiments.tuning.options import Option
@@ -25,7 +25,7 @@ def planted(name, *values, level="close"):
 def briefly(monkeypatch):
     """A budget so large that no stage runs out of time, of which little is then spent."""
     monkeypatch.setattr(tune, "_MOST_CONFIRMING_SHARE", 0.01)
-    monkeypatch.setattr(screen, "_LOADER_SECONDS", 0.4)
+    monkeypatch.setattr(scripts, "TURN_SECONDS", 0.4)
     monkeypatch.setattr("stepwatch.experiments.tuning.search._DUEL_SHARE", 0.001)
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import resource
+from dataclasses import replace
 
 import pytest
 import torch
@@ -142,13 +143,16 @@ def test_what_a_gpu_is_offered():
         implementations=["fused", "foreach"],
         loader=LoaderFacts(workers=4, takes_any_workers=True, pins=False),
     )
-    now = Situation(survey, sw.Settings(), trains=True, is_script=False, batch_size=None, waits_for_data=True)
+    now = Situation(
+        survey, sw.Settings(), trains=True, is_script=False, batch_size=None, waits_for_data=True, workers_needed=12
+    )
     offered = {option.name: option.values(now) for option in OPTIONS}
     assert {name for name, values in offered.items() if not values} == {
         *("allocator", "oneDNN products", "foreach optimizer", "threads", "denormals"),
         *("micro-batches under BatchNorm", "batch size"),
     }
     assert offered["loader workers"] == [{"loader_workers": 8}, {"loader_workers": 16}]
+    assert OPTIONS[0].values(replace(now, workers_needed=4.5)) == [{"loader_workers": 8}]
     assert {"torchcompile": "inductor", "torchcompile_mode": "reduce-overhead"} in offered["compile"]
     for option in OPTIONS:
         for changes in offered[option.name]:

@@ -1,33 +1,41 @@
 """`stepwatch compare`"""
 
+import os
+import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, settings_from
+from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, script_start, settings_from
 from stepwatch.cli.workload_flags import ModelKwargs, WorkloadFlags, options_from, spell_out
-from stepwatch.records.compare import CompareOptions
+from stepwatch.records.compare import CommandLine, CompareOptions
 from stepwatch.records.errors import UsageError
 from stepwatch.records.workloads import parse_model_kwargs
 
 CompareFlags = flags_of(CompareOptions, "Measuring")
+USAGE = "A [B ...] [OPTIONS], or: stepwatch compare [OPTIONS] (SCRIPT | -m MODULE) [ITS ARGUMENTS]"
+_TAKE_A_NAME = ("--vs", "--against", "--out", "--json", "--markdown", "--settings")
 _ARMS = Parameter(group="What to compare")
 
 
 def run(arguments: list[str]) -> int:
-    rest, variants = (arguments, []) if {"--help", "-h"} & set(arguments) else _take_variants(arguments)
-    return call_with(compare, "compare", spell_out(rest), "A [B ...] [OPTIONS]", typed=arguments, variants=variants)
+    start = script_start(arguments, _TAKE_A_NAME, ["-m"])
+    ours, script = arguments[:start], arguments[start:]
+    rest, variants = (ours, []) if {"--help", "-h"} & set(ours) else _take_variants(ours)
+    return call_with(compare, "compare", spell_out(rest), USAGE, typed=arguments, variants=variants, script=script)
 
 
 def compare(
     *workloads: Annotated[str, Parameter(show=False)],
     typed: Annotated[list[str], Parameter(parse=False)],
     variants: Annotated[list[Any], Parameter(parse=False)],
+    script: Annotated[list[str], Parameter(parse=False)],
     vs: Annotated[  # Here for --help and for "did you mean": `run` takes it out, since each use is a group of words.
         list[str] | None,
         _ARMS,
-        Parameter(help="key=value ..., or a settings file: B is A with these. Repeat for more."),
+        Parameter(help="B is A with these: key=value ..., a settings file, or another script. Repeat for more."),
     ] = None,
     against: Annotated[str | None, _ARMS, Parameter(help="A git revision, which is A; the work tree is B.")] = None,
     measuring: CompareFlags = None,  # type: ignore[valid-type]
@@ -39,13 +47,14 @@ def compare(
     """Is B really faster or slower than A?
 
     Name two or more workloads, as for bench; or one, with --vs or --against; or two saved runs or timm tables.
+    An unedited script takes --vs or --against too. Options stand before its name; all that follows is the script's.
     """
     # Here, so that --help does not wait for them.
     from stepwatch.experiments.arms import Sides
     from stepwatch.experiments.compare import run_compare
 
     summary = run_compare(
-        Sides(workloads, variants, against),
+        Sides(workloads, variants, against, script),
         CompareOptions(**given(measuring)),
         options_from(workload, model_kwargs),
         settings_from(settings, setting),
@@ -64,12 +73,14 @@ def _take_variants(arguments: list[str]) -> tuple[list[str], list[Any]]:
             rest.append(word)
         elif words and words[0].lower().endswith(".toml") and "=" not in words[0]:
             variants.append(Path(words.pop(0)))
+        elif words and re.match(r"[^=\s]+\.py(\s|$)|-m\s", words[0], re.IGNORECASE):
+            variants.append(_command_line(words.pop(0)))
         else:
             pairs = []
             while words and "=" in words[0][1:] and not words[0].startswith("-"):
                 pairs.append(words.pop(0))
             if not pairs:
-                raise UsageError("--vs takes key=value pairs or a .toml file, as in: --vs channels_last=true")
+                raise UsageError("--vs takes key=value pairs, a .toml file or a script, as in: --vs channels_last=true")
             variants.append(
                 {
                     key: None if value == "none" and key != "fuser" else value
@@ -77,3 +88,10 @@ def _take_variants(arguments: list[str]) -> tuple[list[str], list[Any]]:
                 }
             )
     return rest, variants
+
+
+def _command_line(text: str) -> CommandLine:
+    try:
+        return CommandLine(shlex.split(text.replace(os.sep, "/")))
+    except ValueError as error:
+        raise UsageError(f"--vs {text!r} cannot be split into words: {error}.") from None

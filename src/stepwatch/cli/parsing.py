@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,3 +63,11 @@ def spell_out_bare_flags(arguments: list[str]) -> list[str]:
         bare = word == "--torchcompile" and (following.startswith("-") or any(mark in following for mark in ":.*"))
         spelt.append("--torchcompile=inductor" if bare else word)
     return spelt
+
+
+def script_start(arguments: list[str], take_a_value: Sequence[str], markers: Sequence[str]) -> int:
+    """Where a script's command line begins, at its name or at a marker; the end if there is none."""
+    for index, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
+        if before not in take_a_value and (word in markers or (word.lower().endswith(".py") and "=" not in word)):
+            return index
+    return len(arguments)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, settings_from
+from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, script_start, settings_from
 from stepwatch.cli.workload_flags import ModelKwargs, WorkloadFlags, options_from, spell_out
 from stepwatch.records.errors import UsageError
 from stepwatch.records.tune import TuneOptions
@@ -16,7 +16,7 @@ _TAKE_A_PATH = ("--save", "--out", "--json", "--settings")
 
 
 def run(arguments: list[str]) -> int:
-    start = next((index for index in range(len(arguments)) if _starts_script(arguments, index)), len(arguments))
+    start = script_start(arguments, _TAKE_A_PATH, ("-m", "--"))
     return call_with(tune, "tune", spell_out(arguments[:start]), USAGE, typed=arguments, script=arguments[start:])
 
 
@@ -50,10 +50,3 @@ def tune(
     )
     print(summary)
     return 1 if summary.error else 0
-
-
-def _starts_script(arguments: list[str], index: int) -> bool:
-    word = arguments[index]
-    if index and arguments[index - 1] in _TAKE_A_PATH:
-        return False
-    return word in ("-m", "--") or (word.lower().endswith(".py") and "=" not in word)

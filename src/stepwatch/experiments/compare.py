@@ -18,8 +18,10 @@ from stepwatch.experiments.arms import Lineup, Sides
 from stepwatch.experiments.calls import split_options
 from stepwatch.experiments.match import play_out
 from stepwatch.experiments.rounds import ArmFailed, Contest
+from stepwatch.experiments.script_arms import ScriptLineup
 from stepwatch.experiments.variants import Variant
 from stepwatch.experiments.workers import Workers
+from stepwatch.experiments.workload_arms import WorkloadLineup
 from stepwatch.records.compare import (
     DEFAULT_BUDGET_SECONDS,
     LETTERS,
@@ -39,7 +41,7 @@ from stepwatch.records.workloads import WorkloadOptions
 from stepwatch.views.blocks import as_markdown
 from stepwatch.views.compare import compare_blocks, progress_line
 from stepwatch.views.results import CompareSummary, displayed
-from stepwatch.views.status import StatusLine
+from stepwatch.views.status import SCRIPT_NOTICE, StatusLine
 
 _FOR_SAVED_RESULTS = {"bench", "margin", "fail_if_slower", "out", "json", "markdown"}
 
@@ -77,7 +79,9 @@ def run_compare(
         return _save(displayed(found, CompareSummary), run, options)
     with ExitStack() as stack:
         status = stack.enter_context(StatusLine())
-        lineup = Lineup(sides, options, workload_options, settings, stack)
+        lineup = (ScriptLineup if sides.script else WorkloadLineup)(sides, options, workload_options, settings, stack)
+        if sides.script:
+            status.say(SCRIPT_NOTICE)
         status.show("Starting workers")
         workers = stack.enter_context(Workers(len(LETTERS) * options.nproc, lineup.preload))
         lineup.check(workers)
@@ -95,17 +99,12 @@ class _Comparison:
         self._deadline = started + (options.budget or DEFAULT_BUDGET_SECONDS)
         self._rounds: list[Round] = []
         self._latest: Summary | None = None
-        self._contest = Contest(
-            lineup.entrants,
-            options,
-            self._deadline - time.monotonic(),
-            workers,
-            lambda stage: status.show(progress_line(self._latest, stage, self._deadline - time.monotonic())),
-        )
+        self._workers, self._status = workers, status
+        self._contest = self._new_contest()
 
     def complete(self) -> CompareSummary:
         try:
-            summary = self._summary(play_out(self._contest, self._options, self._deadline, self._keep))
+            summary = self._summary(self._lineup.play(self._play_rounds, self._workers))
         except KeyboardInterrupt:
             raise Interrupted(_save(self._summary("interrupted"), self._run, self._options)) from None
         except UsageError:
@@ -122,6 +121,19 @@ class _Comparison:
             summary.error = f"{LETTERS[failed.arm]} ({label}) failed. {failure.message}{advice}"
             summary.traceback = failure.traceback
         return _save(summary, self._run, self._options)
+
+    def _play_rounds(self) -> Ending:
+        self._rounds, self._contest = [], self._new_contest()
+        return play_out(self._contest, self._options, self._deadline, self._keep)
+
+    def _new_contest(self) -> Contest:
+        return Contest(
+            self._lineup.entrants,
+            self._lineup.options,
+            self._deadline - time.monotonic(),
+            self._workers,
+            lambda stage: self._status.show(progress_line(self._latest, stage, self._deadline - time.monotonic())),
+        )
 
     def _keep(self, played: Round) -> None:
         self._lineup.check_sources(self._contest.warmed)
@@ -160,7 +172,7 @@ class _Comparison:
         for name in ("verdict", "speedup", "speedup_low", "speedup_high"):
             setattr(summary, name, getattr(summary.comparisons[0], name))
         summary.gate = gate_of(summary.comparisons, options.fail_if_slower)
-        summary.notes = [*self._lineup.notes, *unlike(results)]
+        summary.notes = [*self._lineup.remarks(), *unlike(results)]
         if self._contest.was_crowded:
             summary.notes.append("The arms did not fit in memory together, so whole processes took turns.")
         return summary

@@ -55,6 +55,9 @@ class Contest:
         self._born, self._ends = time.monotonic(), time.monotonic() + seconds
         # A frozen loader's reads and sleeps would still come to an end, and so look free.
         self.interleaves = not options.with_loader
+        if options.with_loader and options.num_bench_iter and entrants[0].order.script:
+            # Nothing is left to learn from a first look, and starting a script is slow.
+            self._pace = Pace([options.num_bench_iter] * len(entrants), 1, 0, phases=False, warmup_steps=None)
         self.was_crowded = False
         self.warmed: dict[int, Warmed] = {}
         """By arm, from the latest round."""

@@ -32,8 +32,8 @@ from stepwatch.records.settings import Settings
 from stepwatch.records.tune import TUNED_FILE, TuneOptions, TuneTrial
 from stepwatch.records.workloads import WorkloadOptions
 from stepwatch.views.results import TuneSummary
-from stepwatch.views.status import StatusLine
-from stepwatch.views.tune import SCRIPT_NOTICE, settings_file, trial_line
+from stepwatch.views.status import SCRIPT_NOTICE, StatusLine
+from stepwatch.views.tune import settings_file, trial_line
 
 _MOST_INTERPRETERS = 5
 _MOST_CONFIRMING_SHARE = 0.5
@@ -197,10 +197,7 @@ class _Tuning:
             )
         elif search.judge.repeats_exactly is False:
             notes.append("Two runs of the baseline differ in rounding, so nothing can be shown to be exact.")
-        if screen.script_steps is not None:
-            notes.append(
-                f"The script has only {screen.script_steps} steps: one trial reached its end, and ran its closing code."
-            )
+        notes += screen.length.notes()
         if screen.waits_for_data and screen.survey.loader and not screen.survey.loader.takes_any_workers:
             notes.append(
                 "The number of loader workers was left alone: more could repeat the samples of an iterable data set."

@@ -1,5 +1,6 @@
 """What `compare` is asked, the raw rounds that it plays, and what it answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -50,6 +51,13 @@ class CompareOptions:
             check_number(flag_name(name), getattr(self, name), above=True)
         check_number("--fail-if-slower", self.fail_if_slower)
         parse_bytes(self.memory_limit)
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """For `--vs`: another script, or the same with other arguments. A name alone keeps A's arguments."""
+
+    words: Sequence[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ OPTIMIZER_OPTIONS = frozenset({"opt", "opt_eps", "opt_betas", "momentum", "weigh
 CLASSIFIER_OPTIONS = OPTIMIZER_OPTIONS | {"model_kwargs", "input_size", "img_size", "num_classes", "smoothing"}
 _TIMM_OPTIONS = {"use_train_size", "gp", "drop", "drop_path", "drop_block", "fast_norm", "reparam"}
 OPTIONS_BY_KIND = {
+    "script": frozenset(),
     "timm": CLASSIFIER_OPTIONS | _TIMM_OPTIONS | {"pretrained"},
     "torchvision": CLASSIFIER_OPTIONS | {"pretrained"},
     "hf": CLASSIFIER_OPTIONS | {"pretrained", "seq_len"},
@@ -34,14 +35,14 @@ _MODULE_PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 
 class WorkloadName(msgspec.Struct, frozen=True):
     kind: str
-    """timm, torchvision, hf, demo or user."""
+    """timm, torchvision, hf, demo, user or script."""
     target: str
     """What follows the prefix; for the user's own, `file.py:function`, `module:function` or `recipe:name`."""
     pickled: bytes | None = None
     """A function given as an object. It travels to a worker on a pipe, and is never stored."""
 
     def __str__(self) -> str:
-        return self.target if self.kind in ("timm", "user") else f"{self.kind}:{self.target}"
+        return self.target if self.kind in ("timm", "user", "script") else f"{self.kind}:{self.target}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,10 @@ from typing import Self
 
 from stepwatch.views.text import printable
 
+SCRIPT_NOTICE = (
+    "The script will be started several times, and stopped after a few steps each time. Checkpoints that it saves go "
+    "to a temporary folder, and W&B is off. Other side effects, such as logs and uploads, are not contained."
+)
 _LOG_EVERY_SECONDS = 10
 
 

@@ -11,10 +11,6 @@ from stepwatch.views.compare import interval, speedup
 from stepwatch.views.numbers import UNKNOWN, duration, duration_ms, flop_rate, number, percent, size
 from stepwatch.views.text import assignments, printable
 
-SCRIPT_NOTICE = (
-    "The script will be started several times, and stopped after a few steps each time. Checkpoints that it saves go "
-    "to a temporary folder, and W&B is off. Other side effects, such as logs and uploads, are not contained."
-)
 _MEANINGS = {
     "exact": "bit-identical",
     "close": "same precision, other rounding",

@@ -28,7 +28,14 @@ class _Overlay:
         self._moved: dict[str, str] = {}
         self._started = time.time() - _CLOCK_TICK
         named = filter(None, map(os.environ.get, ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME")))
-        self._caches = [scratch, Path.home() / ".cache", Path("/proc"), *map(Path, named)]
+        self._caches = [
+            scratch,
+            Path.home() / ".cache",
+            Path("/proc"),
+            Path("/dev/fd"),
+            *map(Path, ("/dev/stdout", "/dev/stderr")),
+            *map(Path, named),
+        ]
 
     def to_read(self, path: Any) -> Any:
         return self._moved.get(os.path.abspath(path), path) if _is_path(path) else path  # noqa: PTH100
@@ -47,7 +54,7 @@ class _Overlay:
         if self.to_read(path) is not path or not _SUFFIXES.isdisjoint(Path(path).suffixes):
             return True
         with suppress(OSError, ValueError):
-            facts = Path(path).lstat()
+            facts = Path(path).stat()  # Through a link, as a revision's untracked files are.
             if stat.S_ISREG(facts.st_mode) and facts.st_mtime < self._started:
                 return True
         return any(map(_FOLDER.fullmatch, Path(path).parts))

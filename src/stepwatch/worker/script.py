@@ -13,14 +13,15 @@ from stepwatch.records.compare import Checkout
 from stepwatch.records.errors import UsageError
 from stepwatch.records.trials import TrialOrder
 from stepwatch.worker.channel import Channel
+from stepwatch.worker.sources import enter, moved
 
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "COMET_MODE": "DISABLED"}
 
 
 class _Attacher(AfterTorch):
-    def __init__(self, order: TrialOrder, channel: Channel) -> None:
+    def __init__(self, order: TrialOrder, checkout: Checkout, channel: Channel) -> None:
         super().__init__("")
-        self._order, self._channel = order, channel
+        self._order, self._checkout, self._channel = order, checkout, channel
         self.trial: Any = None
 
     def attach(self) -> None:
@@ -28,17 +29,19 @@ class _Attacher(AfterTorch):
             sys.meta_path.remove(self)
             from stepwatch.worker.script_trial import ScriptTrial
 
-            self.trial = ScriptTrial(self._order, self._channel)
+            self.trial = ScriptTrial(self._order, self._checkout, self._channel)
 
 
 def serve(request: tuple[TrialOrder, Checkout], channel: Channel) -> NoReturn:
     """A trial that goes well never comes back here: it answers from inside the script's loop, and is then killed."""
-    order, _ = request
+    order, checkout = request
     assert order.script is not None
     first, *rest = order.script.words
+    file = moved(checkout, Path(first))
+    enter(checkout, order.name)
     os.environ.update(_TRACKERS_OFF)
     random.seed(order.repeat)
-    attacher = _Attacher(order, channel)
+    attacher = _Attacher(order, checkout, channel)
     sys.meta_path.insert(0, attacher)
     if "torch" in sys.modules:
         attacher.attach()
@@ -48,8 +51,8 @@ def serve(request: tuple[TrialOrder, Checkout], channel: Channel) -> NoReturn:
             sys.argv[:], sys.path[:0] = rest, [str(Path.cwd())]
             runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
         else:
-            sys.argv[:], sys.path[:0] = [first, *rest], [str(Path(first).resolve().parent)]
-            runpy.run_path(first, run_name="__main__")
+            sys.argv[:], sys.path[:0] = [first, *rest], [str(file.resolve().parent)]
+            runpy.run_path(str(file), run_name="__main__")
     except SystemExit as exit:
         if exit.code:
             print(exit.code if isinstance(exit.code, str) else "", end="", file=sys.stderr, flush=True)

@@ -23,13 +23,15 @@ from stepwatch.measure.environment import describe_environment
 from stepwatch.measure.fingerprint import Fingerprinter
 from stepwatch.monitor.hooks import hide_from_compiler
 from stepwatch.monitor.injection import Injection
-from stepwatch.records.compare import Turn, Warmed
+from stepwatch.records.compare import Checkout, Turn, Warmed
 from stepwatch.records.fingerprint import Fingerprint
 from stepwatch.records.survey import Survey
 from stepwatch.records.trials import Check, Measurement, TrialOrder, Window
 from stepwatch.worker.channel import Channel
 from stepwatch.worker.diversion import divert_checkpoints
+from stepwatch.worker.fetches import Fetches
 from stepwatch.worker.rig import dynamo_seconds
+from stepwatch.worker.sources import sources_in_use
 from stepwatch.worker.survey import noting_operators, survey
 from stepwatch.worker.timing import joined, timing_of
 
@@ -39,10 +41,10 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 class ScriptTrial:
     """`_course` reads as a loop of its own, but each of its `yield`s lets the script run one step."""
 
-    def __init__(self, order: TrialOrder, channel: Channel) -> None:
+    def __init__(self, order: TrialOrder, checkout: Checkout, channel: Channel) -> None:
         assert order.script is not None
         self._order, self._channel, self._process = order, channel, os.getpid()
-        self._check = order.check
+        self._check, self._checkout = order.check, checkout
         self.steps = self._depth = 0
         self._turns: set[int] = set()
         self._optimizers: list[Any] = []
@@ -56,6 +58,7 @@ class ScriptTrial:
             calm_torch()
         self._injection = Injection(order.settings, self._meet)
         self._switches = _switches()
+        self._fetches = None if order.check else Fetches()
         for hook in (ScriptTrial._before_update, ScriptTrial._after_update):
             hide_from_compiler(hook, with_callees=True)
         register_optimizer_step_pre_hook(self._before_update)
@@ -88,6 +91,8 @@ class ScriptTrial:
         if id(optimizer) in self._turns or not self._turns:  # A step is one round of the optimizers.
             self._turns.clear()
             self.steps += 1
+            if self._fetches is not None:
+                self._fetches.end_step()
             self._channel.progress("training", at_most_every=0.25)
             next(self._course)
         self._turns.add(id(optimizer))
@@ -113,7 +118,7 @@ class ScriptTrial:
             device_share=peak / total
             if self._device.asynchronous and peak and (total := self._device.total_memory())
             else None,
-            sources={},
+            sources=sources_in_use(self._checkout),
             peak_memory_bytes=peak,
             compile_seconds=dynamo_seconds() or None,
             fingerprint=fingerprint,
@@ -199,6 +204,7 @@ class ScriptTrial:
         return found
 
     def _measurement(self, warm: Window, window: Window) -> Measurement:
+        window.samples, batch_size = self._fetches.of_last(len(window.step_seconds)) if self._fetches else (None, None)
         schedule = dataclasses.replace(self._order.schedule, warmup_steps=len(warm.step_seconds))
         return Measurement(
             environment=describe_environment(self._device),
@@ -209,7 +215,7 @@ class ScriptTrial:
                 for group in optimizer.param_groups
                 for each in group["params"]
             ),
-            samples_per_batch=None,
+            samples_per_batch=batch_size,
             timing=timing_of(warm.step_seconds, window, 1, schedule, 0, None),
             peak_memory_bytes=self._device.peak_memory(),
         )

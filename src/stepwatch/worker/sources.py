@@ -27,11 +27,11 @@ def enter(checkout: Checkout, name: WorkloadName) -> WorkloadName:
         return name
     home, _, function = name.target.rpartition(":")
     if name.kind == "user" and name.pickled is None and home.lower().endswith(".py"):
-        name = msgspec.structs.replace(name, target=f"{_moved(checkout, Path(home).expanduser())}:{function}")
+        name = msgspec.structs.replace(name, target=f"{moved(checkout, Path(home).expanduser())}:{function}")
     elif name.kind == "hf" and Path(name.target).expanduser().is_dir():
-        name = msgspec.structs.replace(name, target=str(_moved(checkout, Path(name.target).expanduser())))
-    sys.path[:] = [str(_moved(checkout, Path(entry))) for entry in sys.path]
-    folder = _moved(checkout, Path.cwd())
+        name = msgspec.structs.replace(name, target=str(moved(checkout, Path(name.target).expanduser())))
+    sys.path[:] = [str(moved(checkout, Path(entry))) for entry in sys.path]
+    folder = moved(checkout, Path.cwd())
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     sys.path_importer_cache.clear()
@@ -77,8 +77,8 @@ class _Redirect:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec is None or not spec.has_location or _within_work_tree(self._checkout, Path(str(spec.origin))) is None:
             return spec
-        moved = _moved(self._checkout, Path(str(spec.origin)))
-        folder = str(moved.parent if spec.submodule_search_locations is None else moved.parent.parent)
+        there = moved(self._checkout, Path(str(spec.origin)))
+        folder = str(there.parent if spec.submodule_search_locations is None else there.parent.parent)
         if path is None and folder not in sys.path:
             sys.path.append(folder)  # Spawned loader workers inherit the path, but not this finder.
         if (found := PathFinder.find_spec(name, [folder])) is None:
@@ -86,7 +86,7 @@ class _Redirect:
         return found
 
 
-def _moved(checkout: Checkout, path: Path) -> Path:
+def moved(checkout: Checkout, path: Path) -> Path:
     inner = _within_work_tree(checkout, path.absolute())
     return path.absolute() if inner is None or checkout.revision is None else checkout.revision / inner
 
@@ -114,7 +114,7 @@ def _modules() -> Iterator[tuple[str, str]]:
     for name, module in list(sys.modules.items()):
         with suppress(TypeError):  # Lazy modules import things when asked for an attribute, so look without asking.
             file = vars(module).get("__file__")
-            if isinstance(file, str) and name.partition(".")[0] not in ("stepwatch", "__main__") and os.sep in file:
+            if isinstance(file, str) and name.partition(".")[0] != "stepwatch" and os.sep in file:
                 yield name, file
 
 

@@ -39,7 +39,7 @@ class Confirmation:
                 return
             except ArmFailed as failed:
                 self.rounds.clear()
-                if self._screen.has_met_the_end(failed.failure):
+                if self._screen.length.learns_from(failed.failure):
                     continue
                 if not failed.arm:
                     raise

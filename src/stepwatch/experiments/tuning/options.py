@@ -23,6 +23,8 @@ class Situation:
     batch_size: int | None
     """None where it is not ours to set."""
     waits_for_data: bool
+    workers_needed: float
+    """How many would, between them, load as fast as the candidate steps."""
 
     def has(self, *facts: str) -> bool:
         kind = (self.survey.environment.device or "cpu").partition(":")[0]
@@ -62,6 +64,8 @@ def _workers(now: Situation) -> list[Changes]:
         return []
     # More workers than cores help where they wait for storage.
     most = min(_MOST_WORKERS, max(16, now.survey.environment.cpu_cores or 1))
+    # Far past the need, a gain is luck or a fuller queue, and starting them costs time at every epoch.
+    most = min(most, max(2, round(3 * now.workers_needed)))
     return _each("loader_workers", [count for count in (2, 4, 8, 16, 32) if now.workers < count <= most])
 
 

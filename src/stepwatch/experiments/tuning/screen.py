@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-import re
 import time
 from collections.abc import Callable
 
+from stepwatch.experiments import scripts
 from stepwatch.experiments.rounds import Entrant
 from stepwatch.experiments.tuning.arena import Corner, Lead, TrialFailed, duel
 from stepwatch.experiments.tuning.options import Changes
@@ -13,14 +13,10 @@ from stepwatch.experiments.variants import varied
 from stepwatch.experiments.workers import Workers
 from stepwatch.records.compare import Warmed
 from stepwatch.records.fingerprint import Fingerprint
-from stepwatch.records.messages import Failure
 from stepwatch.records.survey import Survey
 from stepwatch.records.trials import Check, Schedule
 
-_SCRIPT_WARMUP_STEPS = 2
-_MOST_SCRIPT_STEPS = 40
 _LUCKY_PAIRS, _PAST_LUCK = 3, 0.03
-_LOADER_SECONDS = 1.5
 _LOADER_DOUBT = 0.05
 """Of one long turn each, taken at different moments."""
 
@@ -30,8 +26,7 @@ class Screen:
         self.baseline = baseline
         self.is_script = baseline.order.script is not None
         self.deadline = math.inf
-        self.script_steps: int | None = None
-        """How many steps the script has in all, if a trial has met its end."""
+        self.length = scripts.ScriptLength()
         self.survey: Survey
         self.first: Warmed
         self._holder, self._challenger = (Corner(workers[number], timeout, report) for number in range(2))
@@ -44,8 +39,13 @@ class Screen:
 
     @property
     def waits_for_data(self) -> bool:
-        """Enough to matter, once the step itself is faster."""
-        return self.survey.loading_seconds > 0.02 * self.first.step_seconds
+        return scripts.waits_for_data(self.first)
+
+    @property
+    def workers_needed(self) -> float:
+        """To keep up with the baseline's step, which in a script holds the wait."""
+        loading, step = self.survey.loading_seconds, self.first.step_seconds
+        return loading * max(1, self.loader_workers({})) / max(step - loading * self.is_script, step / 100)
 
     @property
     def start_seconds(self) -> float:
@@ -65,7 +65,7 @@ class Screen:
             try:
                 lead, warmed = self._lead(base, changes, seconds / min(2, pairs), on_loader)
             except TrialFailed as failed:
-                if self.has_met_the_end(failed.failure):
+                if self.length.learns_from(failed.failure):
                     continue
                 raise
             leads.append(lead)
@@ -73,14 +73,6 @@ class Screen:
             if len(leads) == pairs or time.monotonic() > enough or abs(lead.log) - 2 * lead.error > _PAST_LUCK:
                 return lead, warmed
             self._holder.leave()
-
-    def has_met_the_end(self, failure: Failure) -> bool:
-        """Whether this is the first trial to run out of the script's steps. Later ones stay short of that."""
-        ended = re.match(r"The script ended after (\d+) steps", failure.message)
-        if not ended or self.script_steps is not None:
-            return False
-        self.script_steps = int(ended[1])
-        return True
 
     def promote(self) -> None:
         """The challenger is now the one to beat."""
@@ -105,18 +97,8 @@ class Screen:
         return max(own, *(changes.get("loader_workers", 0) for changes in candidates))
 
     def script_pace(self, *candidates: Changes, checked: bool) -> tuple[int, int]:
-        """Untimed and timed steps of a script: few, to stay far from its end, but past its loader's head start."""
-        workers = self.loader_workers(*candidates)
-        untimed = _SCRIPT_WARMUP_STEPS + workers * max(changes.get("prefetch_factor", 2) for changes in candidates)
-        timed = max(2 * workers, min(_MOST_SCRIPT_STEPS, max(10, round(_LOADER_SECONDS / self.first.step_seconds))))
-        timed -= timed % (workers or 10)
-        first = Check().steps if checked else 0
-        untimed += Check().steps - first
-        if self.script_steps is not None:
-            room = self.script_steps - first - 1
-            untimed = min(untimed, room // 2)
-            timed = max(1, min(timed, room - untimed))
-        return untimed, timed
+        prefetch = max(changes.get("prefetch_factor", 2) for changes in candidates)
+        return self.length.pace(self.first.step_seconds, self.loader_workers(*candidates), prefetch, checked=checked)
 
     def _lead(self, base: Changes, changes: Changes, seconds: float, on_loader: bool) -> tuple[Lead, Warmed]:
         untimed, timed = self.script_pace(base, changes, checked=True)
@@ -135,7 +117,7 @@ class Screen:
 
     def _alone(self, corner: Corner, entrant: Entrant, script_steps: int) -> float:
         warmed = corner.start(entrant, self.deadline)
-        steps = script_steps if self.is_script else max(4, round(_LOADER_SECONDS / warmed.step_seconds))
+        steps = script_steps if self.is_script else max(4, round(scripts.TURN_SECONDS / warmed.step_seconds))
         return corner.cost(steps, self.deadline)
 
     def _warmup_steps(self) -> int:
@@ -145,7 +127,7 @@ class Screen:
     def _entrant(self, changes: Changes, check: Check, warmup_steps: int | None, on_loader: bool) -> Entrant:
         entrant = varied(self.baseline, changes)
         if warmup_steps is None and self.is_script:
-            warmup_steps = _SCRIPT_WARMUP_STEPS
+            warmup_steps = scripts.WARMUP_STEPS
         schedule = Schedule(warmup_steps=warmup_steps, seconds=0.4)
         return dataclasses.replace(
             entrant, order=dataclasses.replace(entrant.order, check=check, schedule=schedule, with_loader=on_loader)

@@ -107,6 +107,7 @@ class Search:
             screen.is_script,
             screen.first.batch_size,
             screen.waits_for_data,
+            screen.workers_needed * math.prod(gain or 1 for each, gain in base.gains.items() if not each.on_loader),
         )
         fixed = screen.survey.chosen | screen.baseline.order.settings.changes().keys()
         return [changes for changes in option.values(now) if fixed.isdisjoint(changes)]
