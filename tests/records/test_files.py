@@ -38,6 +38,20 @@ def test_model_lists_in_any_dress(tmp_path):
         assert read_model_list(path) == names
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```csv\nmodel,note\na1,small\nb2,big\n```",
+        "Values,\nmodel,note\na1,small\nb2,big",
+        'model,note\na1,"two\nlines"\nb2,big',
+        "model,note\na1,small; fast\nb2,big\tslow",
+    ],
+)
+def test_other_columns_never_become_names(tmp_path, text):
+    (tmp_path / "models.csv").write_text(text)
+    assert read_model_list(tmp_path / "models.csv") == ["a1", "b2"]
+
+
 def test_a_table_gives_its_model_column(tmp_path):
     (tmp_path / "list").write_text("rank;Model;top1\n1;resnet18;69,8\n2;resnet34;73,3\n")
     assert read_model_list(tmp_path / "list") == ["resnet18", "resnet34"]
