@@ -38,7 +38,7 @@ def make(
             torch.ones(len(images), 4 << 20)
         if offset:  # In bfloat16, the offset swallows the image.
             images = F.linear(images + offset, torch.eye(8)).float() - offset
-        logits = model(images).float()
+        logits = model(images).float() * (1 + 2**-22 * spared[1])  # Some CPUs round alike in both layouts.
         return F.cross_entropy(logits * (1.01 if fault == "loss" else 1), labels)
 
     rate = 0.02 if fault == "rate" else 0.01

@@ -4,6 +4,7 @@ import copy
 import io
 import resource
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from stepwatch.experiments.tuning.options import OPTIONS, Situation, code_of
 from stepwatch.measure.device import Device
 from stepwatch.records.environment import Environment
 from stepwatch.records.survey import LoaderFacts, Survey
+from stepwatch.records.tune import Best
 
 
 def workload(model, batches, optimizer=lambda params: torch.optim.SGD(params, 0.1)):
@@ -148,7 +150,7 @@ def test_what_a_gpu_is_offered():
     )
     offered = {option.name: option.values(now) for option in OPTIONS}
     assert {name for name, values in offered.items() if not values} == {
-        *("allocator", "oneDNN products", "foreach optimizer", "threads", "denormals"),
+        *("allocator", "oneDNN products", "foreach optimizer", "threads", "denormals", "cores for the loader"),
         *("micro-batches under BatchNorm", "batch size"),
     }
     assert offered["loader workers"] == [{"loader_workers": 8}, {"loader_workers": 16}]
@@ -158,3 +160,56 @@ def test_what_a_gpu_is_offered():
         for changes in offered[option.name]:
             assert sw.Settings(**changes).changes() == changes
             assert "{" not in code_of(option, changes)
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "workers", "needed", "changes"),
+    [
+        (2, 2, 0, 2, [{"threads": 1, "loader_workers": 1}]),
+        (16, 16, 0, 16 / 3, [{"threads": 12, "loader_workers": 4}]),  # Loading is a quarter of the CPU time.
+        (16, 16, 2, 16 / 3, [{"threads": 14}]),
+        (16, 8, 0, 2, []),
+        (1, 1, 0, 2, []),
+    ],
+)
+def test_a_cpu_shares_its_cores_between_loading_and_stepping(cores, threads, workers, needed, changes):
+    survey = Survey(
+        environment=Environment(stepwatch="", python="", platform="", device="cpu", cpu_cores=cores, threads=threads),
+        available=set(),
+        operators=set(),
+        chosen=set(),
+        rounding=2**-23,
+        implementations=[],
+        loader=LoaderFacts(workers=workers, takes_any_workers=True, pins=False),
+    )
+    now = Situation(survey, sw.Settings(), True, False, None, waits_for_data=True, workers_needed=needed)
+    options = {option.name: option for option in OPTIONS}
+    sharing = options["cores for the loader"]
+    assert sharing.values(now) == changes
+    assert sharing.values(replace(now, waits_for_data=False)) == []
+    for each in changes:
+        assert ("num_workers=" in code_of(sharing, each)) == (workers == 0)
+        assert options["threads"].values(replace(now, settings=sw.Settings(**each))) == []
+
+
+def test_an_undecided_gain_is_not_passed_off_as_none():
+    hope = Best(
+        level="close",
+        numerics="close",
+        changes={"channels_last": True},
+        verdict="undecided",
+        speedup=1.25,
+        speedup_low=0.8,
+        speedup_high=1.95,
+    )
+    environment = Environment(stepwatch="", python="", platform="")
+    summary = sw.TuneSummary(environment=environment, workload="w", mode="train", settings={}, speedup=1, levels=[hope])
+    assert str(summary).startswith("Nothing faster found. channels_last=true is undecided, at 1.25× (95% interval 0.80")
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="elsewhere, oneDNN's own answer is right")
+def test_bfloat16_that_avx512_emulates_is_slow():
+    flags = Path("/proc/cpuinfo")
+    if not flags.exists():
+        pytest.skip("needs Linux's list of CPU flags")
+    assert Device().is_slow_at(torch.bfloat16) == ("avx512_bf16" not in flags.read_text())

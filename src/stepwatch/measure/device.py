@@ -71,6 +71,8 @@ class Device:
         """Whether arithmetic in `dtype` is emulated."""
         check = {torch.float16: "_is_mkldnn_fp16_supported", torch.bfloat16: "_is_mkldnn_bf16_supported"}.get(dtype)
         try:
+            if dtype == torch.bfloat16 and torch.cpu._is_avx512_supported():  # oneDNN accepts it on all of these.
+                return not torch.cpu._is_avx512_bf16_supported()
             return check is not None and not getattr(torch.ops.mkldnn, check)()
         except (AttributeError, RuntimeError):  # A build without oneDNN
             return True

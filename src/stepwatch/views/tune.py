@@ -55,9 +55,9 @@ def trial_line(trial: TuneTrial) -> str:
         _OUTCOMES[trial.outcome],
         trial.speedup and f"{trial.speedup:.2f}×",
         trial.outcome != "kept" and trial.numerics,
-        trial.reason,
     ]
-    return f"{assignments(trial.change)}: {', '.join(str(fact) for fact in facts if fact)}"
+    reason = f"{'.' if trial.reason[0].isupper() else ','} {trial.reason}" if trial.reason else ""
+    return f"{assignments(trial.change)}: {', '.join(str(fact) for fact in facts if fact)}{reason}"
 
 
 def settings_file(summary: Summary, settings: Settings) -> str:
@@ -76,6 +76,12 @@ def _toml(value: object) -> str:
 
 def _headline(summary: Summary) -> str:
     if not summary.gains:
+        if hopes := [best for best in summary.levels if best.verdict == "undecided" and (best.speedup or 0) > 1]:
+            hope = max(hopes, key=lambda best: best.speedup or 0)
+            return (
+                f"Nothing faster found. {assignments(hope.changes)} is undecided, at {speedup(hope)}"
+                f" (95% interval {interval(hope)}): a larger --budget may show a gain."
+            )
         was_timed = any(trial.speedup for trial in summary.trials)
         is_cut_short = not was_timed and (summary.trials or summary.untried)
         return "Nothing faster found" + (", but no candidate could be timed." if is_cut_short else ".")
@@ -174,5 +180,6 @@ def _conditions(summary: Summary) -> list[str]:
     lines = [f"{machine} {trials} in {duration(summary.elapsed_sec)}.{rounds}"]
     if summary.saved_to and summary.gains:
         use = "watch" if summary.is_script else "fit" if summary.mode == "train" else "bench"
-        lines.append(f"Use it with: stepwatch {use} --settings {shlex.quote(summary.saved_to)} ...")
+        subject = summary.workload + " ..." * (not summary.is_script)
+        lines.append(f"Use it with: stepwatch {use} --settings {shlex.quote(summary.saved_to)} {subject}")
     return lines

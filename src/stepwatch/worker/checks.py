@@ -32,8 +32,8 @@ def check_machine(request: tuple[Settings, WorkloadOptions, int], channel: Chann
     if device.is_slow_at(getattr(torch, arithmetic)):
         better = arithmetic == "float16" and not device.is_slow_at(torch.bfloat16)
         warnings.append(
-            f"This {device.torch.type.upper()} has no {arithmetic} support, so {arithmetic} will be very slow: often "
-            f"ten times slower than float32.{' Try --precision amp_bfloat16.' if better else ''}"
+            f"This {device.torch.type.upper()} has no {arithmetic} support, so {arithmetic} will be very slow: "
+            f"often two to ten times slower than float32.{' Try --precision amp_bfloat16.' if better else ''}"
         )
     with global_switches(settings):
         environment = describe_environment(device)

@@ -49,6 +49,8 @@ def input_bound(history: History, stalls: list[Stall]) -> Finding | None:
                 f" With {per_rank} cores, that helps only as far as loading waits on I/O; beyond that, make each"
                 " sample cheaper: decode ahead of time, or cache."
             )
+        if not history.on_accelerator and environment and (environment.threads or 1) >= per_rank > 1:
+            advice += " The step computes on every core: leave the workers some, with torch.set_num_threads."
         if history.on_accelerator and not loader.pin_memory:
             advice += " Set pin_memory=True, and copy with non_blocking=True."
     location = hottest_line([block.lines for block in history.measured], "data") or (loader and loader.location)

@@ -69,6 +69,18 @@ def _workers(now: Situation) -> list[Changes]:
     return _each("loader_workers", [count for count in (2, 4, 8, 16, 32) if now.workers < count <= most])
 
 
+def _cores_for_the_loader(now: Situation) -> list[Changes]:
+    """Where the step computes on every core, workers that compute too only get in its threads' way."""
+    loader, environment = now.survey.loader, now.survey.environment
+    own, cores = environment.threads or 1, environment.cpu_cores or 1
+    if loader is None or not (now.has("cpu") and now.waits_for_data and (now.workers or loader.takes_any_workers)):
+        return []
+    loading_share = now.workers_needed / (now.workers_needed + own)  # Of the CPU time
+    workers = min(now.workers or cores, max(1, round(cores * loading_share)))
+    threads = max(1, cores - workers)
+    return [{"threads": threads} | ({} if now.workers else {"loader_workers": workers})] if threads < own else []
+
+
 def _precisions(now: Situation) -> list[Changes]:
     kind = "bfloat16" if now.has("bfloat16") else "float16" if not (now.has("cpu") or now.is_script) else None
     return _each("precision", [f"amp_{kind}"] if now.trains else [f"amp_{kind}", kind], kind)
@@ -76,9 +88,8 @@ def _precisions(now: Situation) -> list[Changes]:
 
 def _threads(now: Situation) -> list[Changes]:
     own, cores = now.survey.environment.threads or 1, now.survey.environment.cpu_cores or 1
-    return _each(
-        "threads", [count for count in dict.fromkeys((own // 2, cores, 1)) if count not in (0, own)], now.has("cpu")
-    )
+    counts = [count for count in dict.fromkeys((own // 2, cores, 1)) if count not in (0, own)]
+    return _each("threads", counts, now.has("cpu") and now.settings.threads is None)
 
 
 def _compilers(now: Situation) -> list[Changes]:
@@ -119,6 +130,13 @@ OPTIONS = [
             (now.has("cuda") or now.has("xpu")) and now.survey.loader and not now.survey.loader.pins,
         ),
         "loader = DataLoader(..., pin_memory=True)",
+        on_loader=True,
+    ),
+    Option(
+        "cores for the loader",
+        "close",
+        _cores_for_the_loader,
+        "torch.set_num_threads({threads}){workers_line}",
         on_loader=True,
     ),
     Option(
@@ -219,11 +237,13 @@ OPTIONS = [
 
 def code_of(option: Option, changes: Changes) -> str:
     precision, attention = str(changes.get("precision")), str(changes.get("attention"))
+    workers = changes.get("loader_workers")
     autocast = (
         f"with torch.autocast(device_type, torch.{precision.removeprefix('amp_')}): ...  # Around forward and loss"
     )
     derived = {
         "torchcompile_mode": None,
+        "workers_line": f"\nloader = DataLoader(..., num_workers={workers})" if workers else "",
         "hugetlb": ":glibc.malloc.hugetlb=1" * (changes.get("allocator") == "huge-pages"),
         "attention_backend": attention.upper() + "_ATTENTION" * (attention != "math"),
         "precision_line": autocast + ", with a GradScaler" * (precision == "amp_float16")
