@@ -219,6 +219,8 @@ def test_float16_is_warned_of_only_where_it_is_emulated(bench):
 def test_a_flag_for_another_mode_is_pointed_out(bench):
     outcome = bench("demo:mlp", "--bench", "infer", "--clip-grad", 1, *QUICK)
     assert "--clip-grad has no effect on --bench inference" in outcome.err
+    assert "--repeats has no effect on --bench profile" in bench("demo:mlp", "--bench", "profile", "--repeats", 2).err
+    assert "no effect" not in bench("--model", "test_efficientnet", "--bench", "profile").err
 
 
 @pytest.mark.parametrize(
@@ -271,6 +273,7 @@ def test_wrong_input_is_refused_before_any_work(bench, arguments, message):
     ("arguments", "message"),
     [
         ("work.py:bare", "--input-size"),
+        ("torchvision:fcn_resnet50", "is not a classifier"),
         ("work.py:plain --opt adam", "--opt would have no effect"),
         ("test_resnet --model-kwargs depht=3", "takes no argument 'depht'"),
     ],

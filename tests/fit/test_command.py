@@ -46,6 +46,10 @@ def start():
         process.wait()
 
 
+def test_an_idle_option_is_pointed_out(command):
+    assert "--clip-mode has no effect without --clip-grad" in command(*WORK, "--steps", 1, "--clip-mode", "value").err
+
+
 def in_one_process(**options):
     fit(users_work.make(), out="one", **options)
     return final_weights("one")

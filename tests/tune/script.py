@@ -69,6 +69,11 @@ try:
             Path("old.bin").unlink()
             os.link("plain.pt", "linked.pt")
             torch.jit.trace(model.head, torch.ones(8 * 36)).save("traced.pt")
+            with open(b"model.bin", "wb") as file:  # noqa: PTH123
+                file.write(b"by a name in bytes")
+            Path("version_0").mkdir(exist_ok=True)
+            Path(f"version_{os.getpid()}").mkdir()
+            Path(f"version_{os.getpid()}", "hparams.yaml").write_text("{}")
             Path("checkpoint-2").mkdir()
             Path("checkpoint-2", "state.json").write_text("{}")
 finally:

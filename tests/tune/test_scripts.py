@@ -38,11 +38,13 @@ def test_a_script_that_waits_is_tuned_exactly_and_its_files_are_safe(run, only):
     real += ["model.bin", "old.bin", "traced.pt"]
     for name in real:
         Path(name).write_text("real")
+    Path("version_0").mkdir()
     outcome = run("waits", "saves")
+    assert f"watch --settings tuned.toml {SCRIPT} waits saves" in outcome.out
     assert "started several times" in outcome.err and "not contained" in outcome.err
     assert (outcome.summary["numerics"], outcome.summary["settings"]["loader_workers"]) == ("exact", 4)
     assert 1.5 < outcome.summary["speedup"] < 3.5
-    assert {path.name for path in Path().iterdir()} == {*real, "tuned.toml", ".stepwatch"}
+    assert {path.name for path in Path().iterdir()} == {*real, "version_0", "tuned.toml", ".stepwatch"}
     assert {Path(name).read_text() for name in real} == {"real"}
 
 

@@ -133,6 +133,8 @@ def _notes(a: Saved, b: Saved, pairs: Sequence[_Pair], *, has_interval: bool) ->
         if has_interval
         else f"There is no interval: that needs {MIN_ROUNDS} or more fresh processes behind each figure."
     )
+    if not (has_interval or a.is_table or b.is_table):
+        notes.append("compare gives one if it runs both sides itself, as in: stepwatch compare --vs new.py train.py")
     return notes
 
 

@@ -30,9 +30,7 @@ class ScriptLineup(Lineup):
     ) -> None:
         given = {name for name in _FOR_WORKLOADS if getattr(options, name) != getattr(CompareOptions, name)}
         scripts.refuse_for_script(shaping.given() | given, options.bench)
-        self._scratch = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="stepwatch-", ignore_cleanup_errors=True)
-        )
+        self._scratch = stack.enter_context(scripts.scratch_folder())
         first = scripts.script_entrant(sides.script, settings, self._scratch)
         file = Path(sides.script[0])
         super().__init__(sides, options, file if file.is_file() else None, stack)

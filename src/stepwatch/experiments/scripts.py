@@ -1,9 +1,11 @@
 """A plain script as an arm of `compare` or `tune`: what it accepts, and for how many of its steps it can run."""
 
 import re
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stepwatch.experiments.checks import libraries_to_preload
@@ -16,13 +18,25 @@ from stepwatch.records.messages import Failure
 from stepwatch.records.options import flag_name
 from stepwatch.records.secrets import without_secrets
 from stepwatch.records.settings import Settings
-from stepwatch.records.trials import Check, Script, TrialOrder
+from stepwatch.records.trials import LITTER, Check, Script, TrialOrder
 from stepwatch.records.workloads import WorkloadName, WorkloadOptions
 
 WARMUP_STEPS = 2
 TURN_SECONDS = 1.5
 """Of one long turn, where arms cannot be interleaved."""
 _MOST_TIMED_STEPS = 40
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str]:
+    """For what trials write. Leave it only once they have ended."""
+    with tempfile.TemporaryDirectory(prefix="stepwatch-", ignore_cleanup_errors=True) as scratch:
+        try:
+            yield scratch
+        finally:
+            for listing in Path(scratch).rglob(LITTER):
+                for folder in listing.read_bytes().split(b"\0")[:-1]:
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
 def script_entrant(words: Sequence[str], settings: Settings, scratch: str) -> Entrant:

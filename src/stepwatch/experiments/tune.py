@@ -1,7 +1,6 @@
 """`tune`: what makes this faster without spoiling the result?"""
 
 import dataclasses
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import msgspec
 from stepwatch.experiments.calls import split_options
 from stepwatch.experiments.checks import check_machine, expand_names, idle_options
 from stepwatch.experiments.rounds import ArmFailed, Entrant
+from stepwatch.experiments.scripts import scratch_folder
 from stepwatch.experiments.tuning import options as catalogue
 from stepwatch.experiments.tuning.arena import TrialFailed
 from stepwatch.experiments.tuning.conclusion import conclude, contenders
@@ -67,10 +67,7 @@ def run_tune(
     """A list is a script's command line."""
     started = time.monotonic()
     check_outputs(options)
-    with (
-        tempfile.TemporaryDirectory(prefix="stepwatch-", ignore_cleanup_errors=True) as scratch,
-        StatusLine() as status,
-    ):
+    with scratch_folder() as scratch, StatusLine() as status:
         if isinstance(subject, list):
             found = script_subject(subject, options, shaping, settings, scratch)
             status.say(SCRIPT_NOTICE)

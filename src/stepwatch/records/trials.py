@@ -14,6 +14,9 @@ TRIALS = "trials.jsonl"
 FREE_PHASES_SECONDS = 0.005
 """From this step time on, marking the phases costs well under 1% on any device."""
 
+LITTER = "litter"
+"""In a script's scratch folder: the log folders that its trials made, each ended by a NUL."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:

@@ -1,10 +1,12 @@
 """What the Python calls return: a summary's keys as attributes, which prints and displays as its command does."""
 
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from stepwatch.records import bench, compare, training, tune
+from stepwatch.records.files import shown
 from stepwatch.views.blocks import Block, as_text
 
 Shown = TypeVar("Shown", bound=msgspec.Struct)
@@ -26,7 +28,7 @@ class Displayed:
 
     def __str__(self) -> str:
         folder = getattr(self, "folder", None)
-        return as_text([*self._blocks(), [f"Saved in {folder}"] if folder else []])
+        return as_text([*self._blocks(), [f"Saved in {shown(Path(folder))}"] if folder else []])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

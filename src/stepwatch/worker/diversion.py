@@ -17,9 +17,12 @@ from typing import Any
 
 import torch
 
+from stepwatch.records.trials import LITTER
+
 _SUFFIXES = {".pt", ".pth", ".ckpt", ".safetensors"}
 _CLOCK_TICK = 0.02  # Files get their times from a coarser clock.
 _FOLDER = re.compile(r"checkpoint-\d+")  # transformers would resume from what a trial left in one.
+_RUN_FOLDER = re.compile(r"version_\d+")  # Lightning's. Loggers that are not in Python write there, so it must be real.
 
 
 class _Overlay:
@@ -77,6 +80,8 @@ def divert_checkpoints(scratch: Path) -> None:
         return load(*map(overlay.to_read, args[:1]), *args[1:], **kwargs)
 
     def opening(open_: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if isinstance(file, bytes | os.PathLike) and overlay.guards(os.fsdecode(file)):
+            file = os.fsdecode(file)
         writes = not set(mode).isdisjoint("wx") and overlay.guards(file)
         return open_(overlay.to_write(file) if writes else overlay.to_read(file), mode, *args, **kwargs)
 
@@ -102,6 +107,9 @@ def divert_checkpoints(scratch: Path) -> None:
             Path(overlay.to_write(path)).mkdir(exist_ok=True)  # An earlier trial has made it too.
         elif not (_is_path(path) and Path(path).absolute() in spared):
             make(path, *args, **kwargs)
+            if _is_path(path) and _RUN_FOLDER.fullmatch(Path(path).name) and kwargs.get("dir_fd") is None:
+                with (scratch / LITTER).open("ab") as litter:
+                    litter.write(os.fsencode(Path(path).absolute()) + b"\0")
 
     def removing(remove: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         # Scripts that keep the latest few delete the others. With dir_fd, it is a tree that has been let go.

@@ -16,7 +16,10 @@ __all__ = ["build", "default_batch_size", "expand"]
 def expand(name: WorkloadName, options: WorkloadOptions) -> list[WorkloadName]:
     if image_size(options, (3, 224, 224))[0] != 3:
         raise UsageError("torchvision's classifiers take 3 channels. timm's take any number.")
-    return matching(name, models.list_models(module=models))
+    classifiers = models.list_models(module=models)
+    if name.target.lower() in {*models.list_models()} - {*classifiers}:
+        raise UsageError(f"{name} is not a classifier. Give it batches and a loss in a Workload, as in work.py:make.")
+    return matching(name, classifiers)
 
 
 def build(order: Order) -> Built:
