@@ -223,3 +223,10 @@ def test_the_page_fits_a_phone_in_chromium(in_project):
         "<title>0 over, 0 squeezed</title>"
         in subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     )
+
+
+def test_a_model_keeps_its_colour_from_chart_to_chart(tmp_path):
+    (tmp_path / "t.csv").write_text("model,infer_samples_per_sec,train_samples_per_sec,param_count\na,9,1,1\nb,5,2,2\n")
+    sw.report(tmp_path / "t.csv", html=tmp_path / "t.html")
+    keys = re.findall(r'<i class="(c\d)"></i>(\w)<', (tmp_path / "t.html").read_text())
+    assert keys == [("c0", "a"), ("c1", "b"), ("c1", "b"), ("c0", "a")]

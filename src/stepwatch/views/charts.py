@@ -14,6 +14,8 @@ class Series:
     labels: Sequence[str] = ()
     """For each dot, on hovering."""
     is_alarm: bool = False
+    colour: int | None = None
+    """By default, its place in the plot."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Plot:
     range_of: Sequence[tuple[float, float, float]] = ()
     """x, lowest and highest, where one point stands for many."""
     warm_up_until: float | None = None
+    is_small: bool = False
+    """Two then share a row of a wide page."""
 
 
 @dataclass(frozen=True)

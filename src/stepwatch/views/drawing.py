@@ -52,7 +52,8 @@ def draw(chart: Chart) -> str:
         body = _plot(chart)
     else:
         body = _shares(chart) if isinstance(chart, Shares) else _estimates(chart)
-    return f"<figure><figcaption>{escape(chart.title)}</figcaption>{body}</figure>" if body else ""
+    opening = '<figure class="small">' if isinstance(chart, Plot) and chart.is_small else "<figure>"
+    return f"{opening}<figcaption>{escape(chart.title)}</figcaption>{body}</figure>" if body else ""
 
 
 def _plot(plot: Plot) -> str:
@@ -72,7 +73,7 @@ def _plot(plot: Plot) -> str:
         shapes.append(f'<path class="range c0" d="{strokes}"/>')
         keys.append(("range c0", "fastest to slowest"))
     for number, series in enumerate(plot.series):
-        colour = "alarm" if series.is_alarm else f"c{number % _COLOURS}"
+        colour = "alarm" if series.is_alarm else f"c{(number if series.colour is None else series.colour) % _COLOURS}"
         shapes.append(_series(series, colour, x, y))
         keys += [(colour, series.name)] if series.name and series.points else []
     labels = [

@@ -55,17 +55,18 @@ def training_charts(summary: TrainingSummary, evidence: Evidence | None) -> list
         curves = [Series(side, values.get(name, [])) for side, values in sides.items()]
         is_shared = all(each.points for each in curves)
         title = name if is_shared else f"{name} ({next(each.name for each in curves if each.points)})"
-        charts.append(Plot(title, "step", curves, lambda value: f"{value:.4g}", from_zero=False))
+        charts.append(Plot(title, "step", curves, lambda value: f"{value:.4g}", from_zero=False, is_small=True))
     return charts + [Picture(*picture) for picture in evidence.pictures]
 
 
 def bench_charts(results: Sequence[BenchResult]) -> list[Chart]:
     charts: list[Chart] = []
+    names = list(dict.fromkeys(result.workload for result in results if result.samples_per_sec))
     for mode in ("inference", "train"):
         timed = [result for result in results if result.mode == mode and result.samples_per_sec]
         timed.sort(key=lambda result: -(result.samples_per_sec or 0))
         if len(timed) > 1:
-            charts.append(_speed_against_size(timed, mode.capitalize()))
+            charts.append(_speed_against_size(timed, mode.capitalize(), names))
         if 1 < len(timed) <= _MOST_BARS:
             rows = [
                 Estimate(
@@ -119,10 +120,11 @@ def tune_charts(summary: tune.Summary) -> list[Chart]:
     ]
 
 
-def _speed_against_size(results: Sequence[BenchResult], mode: str) -> Plot:
+def _speed_against_size(results: Sequence[BenchResult], mode: str, names: Sequence[str]) -> Plot:
+    """`names` are of all modes, so that a workload keeps its colour."""
     by_memory = all(result.peak_memory_bytes for result in results)
     groups: dict[str, list[tuple[float, BenchResult]]] = defaultdict(list)
-    is_named = len({result.workload for result in results}) <= _MOST_NAMED_SERIES
+    is_named = len(names) <= _MOST_NAMED_SERIES
     for result in sorted(results, key=lambda result: result.batch_size or 0):
         if across := result.peak_memory_bytes if by_memory else result.parameters:
             groups[result.workload if is_named else ""].append((across, result))
@@ -132,6 +134,7 @@ def _speed_against_size(results: Sequence[BenchResult], mode: str) -> Plot:
             [(across, result.samples_per_sec or 0) for across, result in group],
             as_dots=not (is_named and by_memory),
             labels=[f"{_name(result)}: {number(result.samples_per_sec)} samples/s" for _, result in group],
+            colour=names.index(name) if is_named else None,
         )
         for name, group in groups.items()
     ]

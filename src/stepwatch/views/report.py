@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from textwrap import shorten
 
 from msgspec.structs import replace
 
@@ -51,13 +52,15 @@ def report_blocks(runs: Sequence[tuple[Opened, Evidence | None]]) -> list[Block]
     for opened, evidence in runs:
         summary, manifest = opened.summary, opened.run and opened.run.manifest
         started = f", {manifest.started[:16].replace('T', ' ')} UTC" if manifest else ""
-        blocks.append(Section(f"{opened.label}{started}"))
+        command = shlex.join(["stepwatch", *_repeatable(manifest.arguments)]) if manifest and manifest.arguments else ""
+        blocks.append(
+            Section(f"{opened.label}{started}" + (command and f": {shorten(command, 80, placeholder=' ...')}"))
+        )
         blocks += [Headline(answer_of(summary))] if isinstance(summary, bench.Summary | TimmTable) else []
         blocks += summary_blocks(summary, evidence)
         if not isinstance(summary, TimmTable) and summary.environment and getattr(summary, "method", "") != "saved":
             blocks.append(_environment(summary.environment))
-        if manifest and manifest.arguments:
-            blocks.append(Code(shlex.join(["stepwatch", *_repeatable(manifest.arguments)])))
+        blocks += [Code(command)] if command else []
     return blocks
 
 
