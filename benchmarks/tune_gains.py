@@ -28,6 +28,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import stepwatch as sw
 from stepwatch.engine.switches import global_switches
+from stepwatch.measure.device import Device
 from stepwatch.worker.heap import shuffle_heap
 
 MODELS = {"mobilenet": "mobilenetv3_small_100", "resnet": "resnet18", "vit": "vit_tiny_patch16_224", "gpt": None}
@@ -115,7 +116,7 @@ def tune_a_model(name, folder, rounds, compiles):
     arms = {"eager": {}, "tuned": tuned, "by hand": BY_HAND}
     if summary["numerics"] == "mixed":
         arms["tuned at close"] = next(best["changes"] for best in summary["levels"] if best["level"] == "close")
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if not Device().is_slow_at(torch.bfloat16):
         arms["by hand, bfloat16"] = BY_HAND | {"precision": "amp_bfloat16"}
     if compiles:
         arms["by hand, compiled"] = arms.get("by hand, bfloat16", BY_HAND) | {"torchcompile": "inductor"}
