@@ -37,6 +37,10 @@ COUNTS = {
     "gan": (5, 20),
     "gan_without_loader": (5, 20),
     "gan_read_ahead": (3, 20),
+    "critic_repeats": (5, 20),
+    "critic_repeats_read_ahead": (3, 20),
+    "critic_repeats_last": (6, 20),  # The last two updates are in no whole round.
+    "one_batch_beside_an_idle_optimizer": (5, 20),
     "two_optimizers_one_model": (3, 24),
     "stages": (15, 60),
     "optimizer_in_backward": (5, 20),

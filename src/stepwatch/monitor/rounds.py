@@ -1,4 +1,7 @@
-"""Updates become steps. A step is a round, which ends when every optimizer has had its turn or one comes up again."""
+"""Updates become steps. A step is a round, which ends when every optimizer has had its turn or one comes up again.
+
+One that only repeats its update on the same batch does not end the round.
+"""
 
 from stepwatch.measure.counting import Count
 from stepwatch.monitor.models import Models
@@ -24,12 +27,15 @@ class Rounds:
     def updated(self, line: Timeline, stepped: list[int], stated: Count) -> None:
         """The optimizers with these ids have just had a turn. A count that the script `stated` is taken on trust."""
         turns, optimizers = self._turns, self._models.optimizers
-        if not turns.isdisjoint(stepped):
+        is_repeat = self._tally.is_repeat(stepped)
+        if not (is_repeat or turns.isdisjoint(stepped)):
             self.end(line)
         if turns:
             count = self._tally.extend_step(self._count)
         else:
-            count = self._tally.open_step()
+            # The last round has counted a batch that is repeated, so this one waits for the next.
+            nothing = Count(*(None if value is None else 0 for value in self._count))
+            count = self._tally.extend_step(nothing) if is_repeat else self._tally.open_step()
             self._note_size(stepped)
             self.begun += 1
         self._stated = stated[0] is not None

@@ -21,6 +21,8 @@ from stepwatch.records.steplog import Loader
 
 UNKNOWN = Count(None)
 FEED = "_stepwatch_feed"
+MOST_REPEATS = 32
+"""Past this many updates on one batch, the other optimizers are probably idle, and each update is a step again."""
 
 
 class Feed:
@@ -122,6 +124,8 @@ class Tally:
         self._last: list[Feed] = []
         self._take_turns = False
         self._first_pass = UNKNOWN
+        self._stepped: list[int] = []
+        self._repeats_left, self._has_repeated = 0, False
         self._clear()
 
     def _clear(self) -> None:
@@ -160,12 +164,13 @@ class Tally:
     def fetched(self, feed: Feed, count: Count) -> None:
         feed.waiting.append(count)
         feed.fresh += 1
-        self._fetched_since_pass = True
+        self._fetched_since_pass, self._repeats_left = True, 0
         if feed not in self._fresh:
             self._fresh = [*self._fresh[-63:], feed]
 
     def ran_out(self, feed: Feed) -> None:
         feed.exhausted = self._fetched_since_pass = True
+        self._repeats_left = 0
 
     def discard(self, feed: Feed) -> None:
         """The feed's latest batch went to evaluation; and all of them did, if none has been trained on."""
@@ -209,6 +214,16 @@ class Tally:
     def forget_input(self) -> None:
         self._input = None
 
+    def is_repeat(self, stepped: list[int]) -> bool:
+        """Whether this update is on the last one's batch, in a loop that repeats them, as for a GAN's critic."""
+        before, self._stepped = self._stepped, stepped
+        if not (self.several_optimizers and self._repeats_left):
+            return False
+        self._repeats_left -= 1
+        is_same_batch = all((feed.exhausted or feed.iterator()) and len(feed.waiting) <= 1 for feed in self._last)
+        self._has_repeated |= is_same_batch and stepped == before
+        return is_same_batch and self._has_repeated
+
     def open_step(self) -> Count:
         """What the first update of a step trained on."""
         claimed = self._claim(self._fresh or self._last) or self._claim(self._last)
@@ -247,6 +262,7 @@ class Tally:
         for feed in self._fresh:
             feed.fresh = 0
         self._fresh, self._last = [], used or self._last
+        self._repeats_left = MOST_REPEATS if claimed else self._repeats_left
         return claimed
 
 

@@ -29,8 +29,8 @@ from stepwatch.records.survey import Survey
 from stepwatch.records.trials import Check, Measurement, TrialOrder, Window
 from stepwatch.worker.channel import Channel
 from stepwatch.worker.diversion import divert_checkpoints
-from stepwatch.worker.fetches import Fetches
 from stepwatch.worker.rig import dynamo_seconds
+from stepwatch.worker.script_steps import ScriptSteps
 from stepwatch.worker.sources import sources_in_use
 from stepwatch.worker.survey import noting_operators, survey
 from stepwatch.worker.timing import joined, timing_of
@@ -46,7 +46,6 @@ class ScriptTrial:
         self._order, self._channel, self._process = order, channel, os.getpid()
         self._check, self._checkout = order.check, checkout
         self.steps = self._depth = 0
-        self._turns: set[int] = set()
         self._optimizers: list[Any] = []
         self._models: list[nn.Module] = []
         self._device = Device()
@@ -58,7 +57,7 @@ class ScriptTrial:
             calm_torch()
         self._injection = Injection(order.settings, self._meet)
         self._switches = _switches()
-        self._fetches = None if order.check else Fetches()
+        self._steps = ScriptSteps()
         for hook in (ScriptTrial._before_update, ScriptTrial._after_update):
             hide_from_compiler(hook, with_callees=True)
         register_optimizer_step_pre_hook(self._before_update)
@@ -88,14 +87,10 @@ class ScriptTrial:
             self._optimizers.append(optimizer)
         if self._fingerprinter is not None:
             self._fingerprinter.after_update(optimizer)
-        if id(optimizer) in self._turns or not self._turns:  # A step is one round of the optimizers.
-            self._turns.clear()
+        if self._steps.takes_step(id(optimizer)):
             self.steps += 1
-            if self._fetches is not None:
-                self._fetches.end_step()
             self._channel.progress("training", at_most_every=0.25)
             next(self._course)
-        self._turns.add(id(optimizer))
 
     def _run(self) -> Iterator[None]:
         order, channel = self._order, self._channel
@@ -204,7 +199,7 @@ class ScriptTrial:
         return found
 
     def _measurement(self, warm: Window, window: Window) -> Measurement:
-        window.samples, batch_size = self._fetches.of_last(len(window.step_seconds)) if self._fetches else (None, None)
+        window.samples, batch_size = self._steps.samples_of_last(len(window.step_seconds))
         schedule = dataclasses.replace(self._order.schedule, warmup_steps=len(warm.step_seconds))
         return Measurement(
             environment=describe_environment(self._device),

@@ -217,6 +217,33 @@ def gan_read_ahead():
     adversaries(read_ahead(UNEVEN))
 
 
+def taking_turns(batches, order):
+    players = {"G": make(), "D": make()}
+    for x, _ in batches:
+        for name in order:
+            update(*players[name], x)
+
+
+@case
+def critic_repeats():
+    taking_turns(LOADER, "DDDG")
+
+
+@case
+def critic_repeats_read_ahead():
+    taking_turns(read_ahead(UNEVEN), "DDDG")
+
+
+@case
+def critic_repeats_last():
+    taking_turns(LOADER, "GDDD")
+
+
+@case
+def one_batch_beside_an_idle_optimizer():
+    taking_turns([next(iter(LOADER))] * 5, "D")
+
+
 @case
 def two_optimizers_one_model():
     model = Net()
