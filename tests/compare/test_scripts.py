@@ -65,6 +65,26 @@ def test_other_arguments_are_compared_by_the_samples_that_were_trained_on(stepwa
     assert "Batch sizes differ: 2 in A, 6 in B" in outcome.out
 
 
+TAKING_TURNS = """
+import itertools, sys, torch
+
+model = torch.nn.Linear(2, 2)
+optimizers = {name: torch.optim.SGD(model.parameters()) for name in "DG"}
+for _ in range(99):
+    read_ahead = itertools.pairwise(itertools.chain(torch.utils.data.DataLoader(torch.ones(12, 2), 4), [None]))
+    for batch, _ in read_ahead:
+        for name in sys.argv[1]:
+            model(batch).sum().backward()
+            optimizers[name].step()
+"""
+
+
+def test_a_batch_counts_once_however_optimizers_take_turns_on_it(stepwatch_command):
+    Path("gan.py").write_text(TAKING_TURNS)
+    outcome = stepwatch_command(*QUICK, "--vs", "gan.py DDDG", "--vs", "gan.py GDDD", "gan.py", "DG")
+    assert [arm["result"]["samples_per_step"] for arm in outcome.summary["arms"]] == [4, 4, 4]
+
+
 def test_a_short_script_is_timed_short_of_its_end(stepwatch_command):
     outcome = stepwatch_command("compare", "--budget", 0.1, "--vs", "threads=1", "train.py", 2, 12)
     assert outcome.status == 0 and "only 12 steps" in outcome.out
@@ -81,7 +101,8 @@ def test_a_slower_work_tree_trips_the_gate(stepwatch_command):
 
 
 def test_a_script_that_fails_is_named(stepwatch_command):
-    outcome = stepwatch_command(*QUICK, "--vs", "train.py two 9", "train.py", 2, 99)
+    outcome = stepwatch_command(*QUICK, "--vs", "train.py two 9", "train.py", 2, 99, "--margin=3")
+    assert "The script was given --margin. Stepwatch's options stand before its name." in outcome.out
     assert outcome.status == 1
     assert "B (train.py two 9) failed. ValueError" in outcome.out
 
@@ -90,6 +111,8 @@ def test_a_script_that_fails_is_named(stepwatch_command):
     ("words", "advice"),
     [
         ("train.py --vs threads=1", "say before its name"),
+        ("-m train --against main", "To compare the script -m train, say before"),
+        ("--vs threads=1 --precision bf16 train.py", "Write amp_bfloat16 for mixed precision"),
         ("train.py train.py", "--vs other.py"),
         ("--vs train.py demo:mlp", "A must be one too"),
         ("--vs trian.py train.py", "Did you mean train.py"),

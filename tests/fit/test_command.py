@@ -50,6 +50,12 @@ def test_an_idle_option_is_pointed_out(command):
     assert "--clip-mode has no effect without --clip-grad" in command(*WORK, "--steps", 1, "--clip-mode", "value").err
 
 
+def test_the_report_of_a_resumed_run_gives_the_command_for_all_of_it(command, capfd):
+    command(*WORK, "--steps", 1, "--out", "run")
+    command(*WORK, "--steps", 3, "--out", "run", "--resume")
+    assert run_main(capfd, "report", "run").out.splitlines()[-1] == "stepwatch fit work.py:make --device cpu --steps 3"
+
+
 def in_one_process(**options):
     fit(users_work.make(), out="one", **options)
     return final_weights("one")

@@ -86,7 +86,8 @@ def test_a_short_script_reaches_its_end_once_and_overwrites_nothing(run, only, m
 
 
 def test_a_script_that_gives_up_is_heard(run):
-    outcome = run("fails")
+    outcome = run("fails", "--budget", 9)
+    assert "The script was given --budget" in outcome.out
     assert outcome.status == 1
     assert "No such data set." in outcome.out
 
@@ -131,3 +132,11 @@ def test_watch_refuses_what_it_cannot_inject(stepwatch_command):
     outcome = stepwatch_command("watch", "--settings", "s.toml", SCRIPT)
     assert outcome.status == 2
     assert "accumulate = 4 cannot be applied" in outcome.err
+
+
+def test_watch_explains_a_script_that_fails_at_its_start(in_project):
+    Path("package").mkdir()
+    Path("package/train.py").write_text("raise SystemExit(2)")
+    assert "Put -m before it" in watch("package.train").stderr
+    said = watch("-m", "package.train", "--json", "x.json").stderr
+    assert "before the script failed" in said and "The script was given --json" in said and "ssh" not in said

@@ -170,6 +170,7 @@ def test_what_a_gpu_is_offered():
         (16, 16, 2, 16 / 3, [{"threads": 14}]),
         (16, 8, 0, 2, []),
         (1, 1, 0, 2, []),
+        (2, 2, 0, 0.1, []),
     ],
 )
 def test_a_cpu_shares_its_cores_between_loading_and_stepping(cores, threads, workers, needed, changes):

@@ -1,5 +1,6 @@
 """`stepwatch compare`"""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -8,10 +9,11 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, script_start, settings_from
+from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, misplaced, script_start, settings_from
 from stepwatch.cli.workload_flags import ModelKwargs, WorkloadFlags, options_from, spell_out
 from stepwatch.records.compare import CommandLine, CompareOptions
 from stepwatch.records.errors import UsageError
+from stepwatch.records.options import flag_name
 from stepwatch.records.workloads import parse_model_kwargs
 
 CompareFlags = flags_of(CompareOptions, "Measuring")
@@ -60,6 +62,8 @@ def compare(
         settings_from(settings, setting),
         ["compare", *typed],
     )
+    if summary.error:
+        summary.notes += misplaced(script, (flag_name(field.name) for field in dataclasses.fields(CompareOptions)))
     print(summary)
     return 1 if summary.error or summary.gate == "tripped" else 0
 

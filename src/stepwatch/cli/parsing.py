@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -71,3 +71,9 @@ def script_start(arguments: list[str], take_a_value: Sequence[str], markers: Seq
         if before not in take_a_value and (word in markers or (word.lower().endswith(".py") and "=" not in word)):
             return index
     return len(arguments)
+
+
+def misplaced(script: Sequence[str], ours: Iterable[str]) -> list[str]:
+    """For a script that has failed: a remark, if it was given what may have been meant for us."""
+    flags = sorted({word.partition("=")[0] for word in script}.intersection(ours))
+    return [f"The script was given {', '.join(flags)}. Stepwatch's options stand before its name."] if flags else []

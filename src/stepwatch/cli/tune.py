@@ -1,13 +1,15 @@
 """`stepwatch tune`"""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, script_start, settings_from
+from stepwatch.cli.parsing import SettingsFlags, call_with, flags_of, given, misplaced, script_start, settings_from
 from stepwatch.cli.workload_flags import ModelKwargs, WorkloadFlags, options_from, spell_out
 from stepwatch.records.errors import UsageError
+from stepwatch.records.options import flag_name
 from stepwatch.records.tune import TuneOptions
 
 TuneFlags = flags_of(TuneOptions, "Tuning")
@@ -48,5 +50,7 @@ def tune(
         settings_from(settings, setting),
         ["tune", *typed],
     )
+    if summary.error:
+        summary.notes += misplaced(script, (flag_name(field.name) for field in dataclasses.fields(TuneOptions)))
     print(summary)
     return 1 if summary.error else 0

@@ -13,7 +13,7 @@ import msgspec
 from rich.console import Console
 
 from stepwatch.analysis.progress import Progress, Snapshot
-from stepwatch.cli.parsing import call_with
+from stepwatch.cli.parsing import call_with, misplaced
 from stepwatch.monitor.launch import command_for, run_watched
 from stepwatch.monitor.options import ATTACHED, HOW_STEPS_ARE_FOUND, ProbeOptions, check_injectable
 from stepwatch.monitor.relay import end_like
@@ -156,13 +156,15 @@ def _conclude(run: Run, status: int) -> TrainingSummary:
 
     summary = summarize(run)
     notes, attached = summary.notes, run.folder / ATTACHED
-    if not summary.steps and not attached.exists():
+    if not (summary.steps or status or attached.exists()):
         notes = [
             "No steps were recorded: no Python process of this command was seen to import torch. Watching needs"
             " Stepwatch in the script's environment, and cannot reach past python -I or -E, ssh, or a container."
         ]
     elif not summary.steps:
         notes = ["No steps were recorded" + (" before the script failed." if status else f". {HOW_STEPS_ARE_FOUND}")]
+        theirs = split_at_script((run.manifest.arguments or [])[1:])[1]
+        notes += misplaced(theirs, _TAKE_A_VALUE) if status else []
     attached.unlink(missing_ok=True)
     environment = summary.environment or host_environment()
     return msgspec.structs.replace(summary, exit_status=status, notes=notes, environment=environment)

@@ -143,7 +143,7 @@ class Trainer:
 def train(
     trainer: Trainer, options: FitOptions, arguments: list[str] | None = None, request: dict[str, Any] | None = None
 ) -> tuple[TrainingSummary, bool]:
-    """The summary, and whether a signal ended the run. `arguments` and `request` go into a new run's manifest."""
+    """The summary, and whether a signal ended the run. `arguments` and `request` go into its manifest."""
     parts = trainer._parts
     step = parts.step
     with parts.signals, failing_together(step.ranks), global_switches(step.settings):
@@ -154,7 +154,10 @@ def train(
         run = trainer._run
         parts.state.folder = run.folder
         with sole_writer(run, step.ranks):
-            return Loop(parts, plan, run).run()
+            outcome = Loop(parts, plan, run).run()
+            if step.ranks.rank == 0:
+                run.restate(arguments)
+            return outcome
 
 
 def _listed(hooks: Any) -> list[Any]:

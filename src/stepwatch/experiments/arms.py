@@ -35,9 +35,13 @@ class Sides:
         if self.variants and self.against is not None:
             raise UsageError("--vs and --against would change two things at once. Choose one.")
         if self.script and (self.workloads or not (self.variants or self.against is not None)):
+            is_module = self.script[0] == "-m"
+            name = " ".join(self.script[: 1 + is_module])
             raise UsageError(
-                f"To compare the script {self.script[0]}, say before its name what to hold it against: --vs tuned.toml,"
-                f" --vs other.py or --against main. For a function in that file, write {self.script[0]}:make."
+                f"To compare the script {name}, say before its name what to hold it against: --vs tuned.toml,"
+                " --vs other.py or --against main."
+                + f" For a function in that file, write {name}:make."
+                * (not is_module)
             )
         if not self.script and any(isinstance(variant, CommandLine) for variant in self.variants):
             raise UsageError("--vs names a script, so A must be one too, as in: stepwatch compare --vs new.py old.py")
@@ -91,7 +95,7 @@ class Lineup(ABC):
         self.notes.append(
             f"Imported code that differs: {', '.join(changed[:_LISTED_FILES])}{more}."
             if changed
-            else "No imported module differs between the two sides."
+            else "No imported module differs between the two sides. Other files, such as configs, may."
         )
 
     def _with_revision(self, revision: Revision, entrant: Entrant) -> list[Entrant]:

@@ -38,6 +38,8 @@ def command_for(words: list[str]) -> list[str]:
     elif not Path(first).exists():
         if not first.endswith(".py") and _find_program(first):
             raise UsageError(f"{first} is a command, not a script. Put -- before it: stepwatch watch -- {first} ...")
+        if "." in first and Path(first.replace(".", "/") + ".py").is_file():
+            raise UsageError(f"{first} is a module. Put -m before it.")
         raise missing_file(Path(first), "script")
     return [sys.executable, first, *rest]
 

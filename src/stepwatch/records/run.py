@@ -88,6 +88,12 @@ class Run:
                 continue
         return sorted(runs, key=lambda run: run.manifest.started, reverse=True)
 
+    def restate(self, arguments: list[str] | None) -> None:
+        """A run that has been taken further is repeated by the later command."""
+        if (arguments := arguments and without_secrets(arguments)) != self.manifest.arguments:
+            self.manifest.arguments = arguments
+            write_atomically(self.folder / MANIFEST, to_json(self.manifest))
+
     def discard(self) -> None:
         """Take back a run that turned out to be wrongly asked for, so that its folder can be used again."""
         (self.folder / MANIFEST).unlink(missing_ok=True)

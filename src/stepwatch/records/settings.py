@@ -95,6 +95,11 @@ class Settings:
 
     def _spelt_out(self) -> dict[str, Any]:
         """Aliases and other letter cases in their one stored form."""
+        if whole := {"bf16": "bfloat16", "fp16": "float16"}.get(str(self.precision).lower().removesuffix("-mixed")):
+            raise UsageError(
+                f"Unknown precision {self.precision!r}. Write amp_{whole} for mixed precision, "
+                f"or {whole} to cast the weights."
+            )
         values: dict[str, Any] = {
             name: choose(name, getattr(self, name), known)
             for name, known in _CHOICES.items()

@@ -105,7 +105,10 @@ def name_workload(workload: str | Callable[..., Any]) -> WorkloadName:
     spelling = workload.strip()
     prefix, colon, rest = (part.strip() for part in spelling.partition(":"))
     if not colon and prefix.lower().endswith(".py"):
-        raise UsageError(f"Name the function in {spelling} that makes the workload, as in {spelling}:make.")
+        raise UsageError(
+            f"Name the function in {spelling} that makes the workload, as in {spelling}:make. "
+            f"To measure a whole script, use: stepwatch watch {spelling}"
+        )
     if not colon and "/" in spelling:
         raise UsageError(f"Unknown workload {spelling!r}. Did you mean hf:{spelling}?")
     kind, target = (prefix.lower(), rest) if colon else ("timm", spelling)

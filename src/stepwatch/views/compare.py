@@ -29,7 +29,7 @@ def compare_blocks(summary: Summary) -> list[Block]:
         ]
     if not summary.comparisons:
         headline = Headline(summary.error or "No round was finished, so there is nothing to compare.")
-        return [headline, Code(summary.traceback) if summary.traceback else []]
+        return [headline, Code(summary.traceback) if summary.traceback else [], summary.notes]
     verdicts = [Headline(_verdict(change.arm, change, summary.margin_percent)) for change in summary.comparisons]
     remarks = [*_gate(summary), *_advice(summary), *_arm_notes(summary), *summary.notes]
     return [*verdicts, arms, _figures(summary), remarks, _method(summary)]

@@ -66,8 +66,10 @@ def report_blocks(runs: Sequence[tuple[Opened, Evidence | None]]) -> list[Block]
 
 def _repeatable(arguments: list[str]) -> list[str]:
     """Less the first --out, whose folder is now taken. One after a script's name is the script's."""
+    if arguments[0] in ("bench", "fit"):
+        arguments = [word for word in arguments if word != "--resume"]
     for number, word in enumerate(arguments):
-        if word in ("--", "-m") or word.lower().endswith(".py") or "--resume" in arguments:
+        if word in ("--", "-m") or word.lower().endswith(".py"):
             break
         if word == "--out" or word.startswith("--out="):
             return arguments[:number] + arguments[number + 1 + (word == "--out") :]

@@ -109,7 +109,7 @@ def divert_checkpoints(scratch: Path) -> None:
             make(path, *args, **kwargs)
             if _is_path(path) and _RUN_FOLDER.fullmatch(Path(path).name) and kwargs.get("dir_fd") is None:
                 with (scratch / LITTER).open("ab") as litter:
-                    litter.write(os.fsencode(Path(path).absolute()) + b"\0")
+                    litter.write(os.fsencode(Path(path).resolve()) + b"\0")
 
     def removing(remove: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         # Scripts that keep the latest few delete the others. With dir_fd, it is a tree that has been let go.

@@ -92,7 +92,8 @@ def _changes_since(order: FitOrder, request: dict[str, Any]) -> list[str]:
         return []
     before, now = run.manifest.request, as_stored(request)
     changed = sorted(key for key in (before.keys() | now.keys()) - {"settings"} if before.get(key) != now.get(key))
-    return [f"The run began with {key} {before.get(key)!r}, and has {now.get(key)!r} now." for key in changed]
+    changes = [f"The run began with {key} {before.get(key)!r}, and has {now.get(key)!r} now." for key in changed]
+    return changes and [*changes[:-1], f"{changes[-1]} The optimizer keeps its saved settings, such as the rate."]
 
 
 def _failed(error: BaseException) -> FitOutcome:

@@ -75,6 +75,8 @@ def _cores_for_the_loader(now: Situation) -> list[Changes]:
     own, cores = environment.threads or 1, environment.cpu_cores or 1
     if loader is None or not (now.has("cpu") and now.waits_for_data and (now.workers or loader.takes_any_workers)):
         return []
+    if now.workers_needed * (cores - 1) < 0.5:  # Too little loading to fill even half of a core
+        return []
     loading_share = now.workers_needed / (now.workers_needed + own)  # Of the CPU time
     workers = min(now.workers or cores, max(1, round(cores * loading_share)))
     threads = max(1, cores - workers)
