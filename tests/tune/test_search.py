@@ -1,5 +1,6 @@
 """Tuning workloads, in real processes."""
 
+import runpy
 from pathlib import Path
 
 import pytest
@@ -167,6 +168,13 @@ def test_the_whole_catalogue_from_python(in_project, monkeypatch):
     assert tried >= {"fused optimizer", "attention", "denormals"} and "layout" not in tried
     assert not [trial for trial in summary.trials if trial.outcome in ("wrong", "failed")]
     assert summary.untried == ["compile"] and summary.speedup >= 1
+
+
+def test_a_function_is_pointed_to_python_and_not_to_a_command(in_project, only):
+    only(planted("quick", True, level="exact"))
+    make = runpy.run_path(str(PLANTED))["make"]
+    shown = str(sw.report(sw.tune(make, budget=300, save="tuned.toml").folder))
+    assert "Settings.load" in shown and "stepwatch fit" not in shown
 
 
 def test_compilation_says_when_it_pays_off(run, only, monkeypatch):

@@ -107,6 +107,7 @@ class _Tuning:
             environment=host_environment(),
             workload=baseline.label,
             is_script=baseline.order.script is not None,
+            is_function=baseline.order.name.pickled is not None,
             mode=options.bench,
             settings=dataclasses.asdict(baseline.order.settings),
             folder=str(run.folder),

@@ -95,6 +95,8 @@ class Summary(msgspec.Struct, kw_only=True):
     environment: Environment
     workload: str
     is_script: bool = False
+    is_function: bool = False
+    """Given from Python as an object, so that no command can name it."""
     mode: str
     speedup: float | None = None
     speedup_low: float | None = None

@@ -178,7 +178,9 @@ def _conditions(summary: Summary) -> list[str]:
     trials = f"{len(summary.trials)} trial{'s' * (len(summary.trials) != 1)}"
     machine = f"{summary.environment.hardware}, torch {summary.environment.torch}."
     lines = [f"{machine} {trials} in {duration(summary.elapsed_sec)}.{rounds}"]
-    if summary.saved_to and summary.gains:
+    if summary.saved_to and summary.gains and summary.is_function:
+        lines.append(f"Use it with: settings=stepwatch.Settings.load({summary.saved_to!r})")
+    elif summary.saved_to and summary.gains:
         use = "watch" if summary.is_script else "fit" if summary.mode == "train" else "bench"
         subject = summary.workload + " ..." * (not summary.is_script)
         lines.append(f"Use it with: stepwatch {use} --settings {shlex.quote(summary.saved_to)} {subject}")
