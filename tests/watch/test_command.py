@@ -173,8 +173,9 @@ def test_killing_watch_outright_kills_the_script(start, tmp_path):
     assert watch.stdout.read() == ""  # Ends only when the script has, since its stdin is still open.
 
 
-def test_a_script_with_no_steps_is_explained_and_watch_needs_no_torch(python, tmp_path):
-    (tmp_path / "nothing.py").write_text("import sys, time; time.sleep(1); sys.exit(7)")
+@pytest.mark.parametrize(("status", "cause"), [(0, "import torch"), (7, "before the script failed")])
+def test_a_script_with_no_steps_is_explained_and_watch_needs_no_torch(python, tmp_path, status, cause):
+    (tmp_path / "nothing.py").write_text(f"import sys, time; time.sleep(1); sys.exit({status})")
     program = (
         "import sys; sys.modules['torch'] = None\n"
         "from stepwatch.cli import main, watch\n"
@@ -182,9 +183,9 @@ def test_a_script_with_no_steps_is_explained_and_watch_needs_no_torch(python, tm
         "main(['watch', '--out', 'run', 'nothing.py'])"
     )
     done = python("-c", program, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (7, "")
+    assert (done.returncode, done.stdout) == (status, "")
     assert "still watching" in done.stderr
-    assert "import torch" in done.stderr
+    assert cause in done.stderr
     summary = summary_in(tmp_path / "run")
     assert (summary["steps"], summary["samples"], summary["samples_per_sec"]) == (0, None, None)
 
