@@ -31,17 +31,19 @@ for step, (inputs, _) in enumerate(loader):
         file.write("a trial's")
 """
 QUICK = ["compare", "--budget", 0.1, "--num-warm-iter", 2, "--num-bench-iter", 10]
+DELAY = 0.06  # Long beside the step's own work, which takes 10 ms on a busy machine.
 
 
 @pytest.fixture(autouse=True)
 def project(in_project):
-    Path("train.py").write_text(SCRIPT.format(delay=0.02))
+    Path("train.py").write_text(SCRIPT.format(delay=DELAY))
     Path("results.txt").write_text("real")
     yield
     assert Path("results.txt").read_text() == "real"
 
 
 def test_settings_are_held_against_the_script_as_it_is(stepwatch_command):
+    Path("train.py").write_text(SCRIPT.format(delay=0.02))
     Path("tuned.toml").write_text("loader_workers = 2")
     outcome = stepwatch_command(*QUICK, "--vs", "tuned.toml", "train.py", 2, 1000, "waits")
     assert outcome.summary["speedup"] == pytest.approx(80 / 30, rel=0.5)
@@ -51,7 +53,7 @@ def test_settings_are_held_against_the_script_as_it_is(stepwatch_command):
 
 
 def test_another_script_gets_the_same_arguments(stepwatch_command):
-    Path("new.py").write_text(SCRIPT.format(delay=0.01))
+    Path("new.py").write_text(SCRIPT.format(delay=DELAY / 2))
     outcome = stepwatch_command(*QUICK, "--vs", "new.py", "train.py", 2, 1000)
     assert outcome.summary["speedup"] == pytest.approx(2, rel=0.25)
     assert [arm["label"] for arm in outcome.summary["arms"]] == ["train.py 2 1000", "new.py 2 1000"]
@@ -93,7 +95,7 @@ def test_a_short_script_is_timed_short_of_its_end(stepwatch_command):
 def test_a_slower_work_tree_trips_the_gate(stepwatch_command):
     for words in (["init", "-b", "main"], ["add", "train.py"], ["commit", "-m", "First"]):
         subprocess.run(["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *words], check=True)
-    Path("train.py").write_text(SCRIPT.format(delay=0.06))
+    Path("train.py").write_text(SCRIPT.format(delay=DELAY * 3))
     outcome = stepwatch_command(*QUICK, "--against", "main", "--fail-if-slower", 3, Path("train.py").absolute(), 2, 99)
     assert outcome.status == 1
     assert outcome.summary["speedup"] == pytest.approx(1 / 3, rel=0.25)
