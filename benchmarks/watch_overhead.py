@@ -234,28 +234,54 @@ def lightning():
         def configure_optimizers(self):
             return self.optimizer
 
-    def fit(*callbacks):
-        module, logger = Module(), lightning.pytorch.loggers.logger.DummyLogger()
-        quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-        lightning.Trainer(max_epochs=3, logger=logger, callbacks=list(callbacks), **quiet).fit(module, module.loader)
-        return (module.times[-1] - module.times[-201]) / 200
-
     class Silent(ThroughputCallback):
         def on_fit_end(self, trainer, module):
             pass
+
+    class Turns(lightning.Callback):
+        """Gives each epoch of one run to one contender, once the run has settled."""
+
+        def __init__(self, callbacks):
+            self.callbacks, self.seconds, self.order = callbacks, {name: [] for name in callbacks}, []
+
+        def on_train_start(self, trainer, module):
+            time.sleep(SETTLING_SECONDS)
+            self.began = time.process_time() - time.thread_time()
+
+        def on_train_epoch_start(self, trainer, module):
+            self.order = self.order or random.sample(list(self.callbacks), len(self.callbacks))
+            self.name = self.order.pop()
+            trainer.callbacks, self.started = [self, *self.callbacks[self.name]], time.thread_time()
+
+        def on_train_epoch_end(self, trainer, module):
+            self.seconds[self.name].append((time.thread_time() - self.started) / len(module.loader))
+            self.in_threads = (time.process_time() - time.thread_time() - self.began) / trainer.global_step
+
+    def fit(callbacks, epochs=3):
+        module, logger = Module(), lightning.pytorch.loggers.logger.DummyLogger()
+        quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+        lightning.Trainer(max_epochs=epochs, logger=logger, callbacks=callbacks, **quiet).fit(module, module.loader)
+        return (module.times[-1] - module.times[-201]) / 200
 
     torch.set_num_threads(1)  # A second thread's spinning would count as CPU time.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
-        contenders = {
-            "bare": fit,
-            "ThroughputCallback": lambda: fit(Silent(out=tempfile.mkdtemp(dir=folder))),
-            "Lightning's ThroughputMonitor": lambda: fit(ThroughputMonitor(lambda batch: len(batch[0]))),
+        makers = {
+            "bare": list,
+            "ThroughputCallback": lambda: [Silent(out=tempfile.mkdtemp(dir=folder))],
+            "Lightning's ThroughputMonitor": lambda: [ThroughputMonitor(lambda batch: len(batch[0]))],
         }
-        seconds = in_turns(contenders, 15)
-    for name in list(contenders)[1:]:
-        print(f"{name}: {added(seconds, name) * 1e6:+.0f} µs on {median(seconds['bare']) * 1e6:.0f} µs")
+        early = in_turns({name: lambda make=make: fit(make()) for name, make in makers.items()}, 25)
+        turns = Turns({name: make() for name, make in makers.items()})
+        fit([*(callback for callbacks in turns.callbacks.values() for callback in callbacks), turns], 3 * 150)
+        turns.callbacks["ThroughputCallback"][0].meter.close()
+    settled = turns.seconds | {
+        "ThroughputCallback": [s + turns.in_threads for s in turns.seconds["ThroughputCallback"]]
+    }
+    for when, seconds in ("first second", early), ("settled", settled):
+        for name in list(makers)[1:]:
+            print(f"{name}, {when}: {added(seconds, name) * 1e6:+.0f} µs on {median(seconds['bare']) * 1e6:.0f} µs")
 
 
 if __name__ == "__main__":

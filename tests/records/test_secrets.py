@@ -85,6 +85,20 @@ def test_any_spelling_is_hidden_and_stays_hidden_when_quoted_back():
         assert scrubbed(f"401: {whole} was refused") == "401: *** was refused", words
 
 
+def test_a_log_holds_what_scrubbing_each_record_would_give(tmp_path, monkeypatch):
+    generator, run = random.Random(0), Run.create("meter", tmp_path)
+    monkeypatch.setenv("ACME_API_KEY", "from9the9environment")
+    keys = ["loss", "token", "apiKey", "train.py:12", "pass"]
+    values = [0.5, 1234567, "steady", "a.py:3", 'say "no"', "größe", "\udc80", "see from9the9environment", tmp_path]
+    values += [spelling.format(name="token", value="aB3" * 9) for spelling in SPELLINGS]
+    for number in range(500):
+        record = {generator.choice(keys): [generator.choice(values)] for _ in range(generator.randint(1, 2))}
+        secrets._remembered.clear()
+        run.append(f"{number}.jsonl", record)
+        secrets._remembered.clear()
+        assert list(run.read(f"{number}.jsonl", dict)) == [json.loads(to_json(record))]
+
+
 @pytest.mark.parametrize("password", ["hunter", "correct horse battery", "p@ss/w&rd,1", 'it\'s "odd"\\', "größe#1"])
 def test_a_password_is_hidden_whole_however_a_message_escapes_it(password):
     assert without_secrets(["--password", password, f"db.password={password}"]) == [

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from stepwatch.engine.multi_model.functional_call import check_stacks_suit
 from stepwatch.engine.multi_model.mean_loss import checking_over_ranks
 from stepwatch.engine.nonfinite import GRADIENT_NORM, WHOLE_STEP, BatchLoss, NonFiniteCheck
 from stepwatch.engine.objective import Objective, Terms, read_loss
+from stepwatch.engine.optimizer_calls import plain_update, quick_zero_grad
 from stepwatch.engine.placement import Placement
 from stepwatch.engine.workload import Workload
 from stepwatch.measure.device import Device
@@ -64,8 +65,7 @@ class Step:
         self.backward = workload.backward or (lambda loss: loss.backward(create_graph=second_order))
         if settings.uses_cuda_graphs and settings.accumulate * settings.micro_batches > 1:
             self.backward = copying_new_gradients(self.backward, self.optimizer)
-        is_torchs = getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
-        self.zero_grad = MethodType(_zero_grad, self.optimizer) if is_torchs else self.optimizer.zero_grad
+        self.zero_grad, self.update = quick_zero_grad(self.optimizer), plain_update(self.optimizer)
         self._run_by_closure = closure_runner(self)
 
     def __call__(self, batches: Sequence[Any]) -> None:
@@ -94,7 +94,7 @@ class Step:
                 del loss  # Its graph must not outlive the pass.
                 lap("backward")
             if updated := self.unscale_check_and_clip(losses):
-                self.optimizer.step()
+                self.update()
 
         if updated:
             self.updates += 1
@@ -150,7 +150,10 @@ class Step:
             self.placement.module(objective)
             root = objective.compiled(settings)
             if self.ranks.size == 1:
-                return root.forward if root is objective else root  # Nobody else holds it, so it has no hooks to call.
+                if root is not objective:
+                    return root
+                # Nobody else holds it, so it has no hooks to call.
+                return objective.forward if objective.extra_terms else partial(objective.function, objective.model)
             root = self.parallel = Replicated(root, settings.find_unused_parameters, self.device.torch)
         return checking_over_ranks(root, self.sharded, self.workload.sharding)
 
@@ -167,13 +170,6 @@ class Step:
         for transform in self.placement.transforms:
             transform.optimizer(optimizer)
         return optimizer
-
-
-def _zero_grad(optimizer: Optimizer) -> None:
-    """All that torch's method does, less a profiler range that costs more than the rest of the step's own code."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
 
 
 class InferenceStep:

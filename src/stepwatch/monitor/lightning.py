@@ -34,20 +34,23 @@ class ThroughputCallback(Metered, _callback_class()):  # type: ignore[misc]
             self.meter.new_epoch()
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        self._lap("other")
-        self._add(batch)
+        if self.meter is not None:
+            self.meter.lap("other")
+            self._add(batch)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
-        self._lap(self._forward)
+        if self.meter is not None:
+            self.meter.lap(self._forward)
 
     def on_after_backward(self, trainer: Any, module: Any) -> None:
-        self._lap("backward")
+        if self.meter is not None:
+            self.meter.lap("backward")
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
         updates = trainer.global_step
         if self.meter is None or updates == self._updates:  # Gradients are being accumulated.
             return
-        self._lap(self._update)
+        self.meter.lap(self._update)
         self.meter.step()
         self._updates, self._steps = updates, self._steps + 1
         if trainer.log_every_n_steps and self._steps % trainer.log_every_n_steps == 0:

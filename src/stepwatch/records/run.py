@@ -14,7 +14,7 @@ import msgspec
 from stepwatch.records.errors import UsageError
 from stepwatch.records.files import check_writable, write_atomically
 from stepwatch.records.options import flag_name, outputs_of
-from stepwatch.records.secrets import scrubbed_values, without_secrets
+from stepwatch.records.secrets import has_nothing_to_hide, scrubbed_values, without_secrets
 
 FORMAT_VERSION = 1
 RUNS_HOME = Path(".stepwatch")
@@ -23,6 +23,7 @@ TRAINING_COMMANDS = ("watch", "fit", "meter")
 SUMMARY = "summary.json"
 
 Record = TypeVar("Record")
+_ENCODER = msgspec.json.Encoder()
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -149,7 +150,7 @@ class Run:
                 file.seek(-1, 2)
                 if file.read(1) != b"\n":
                     file.write(b"\n")
-            file.write(msgspec.json.Encoder().encode_lines(scrubbed_values(records)))
+            file.write(_to_lines(records))
 
     def read(self, name: str, kind: type[Record]) -> Iterator[Record]:
         return JsonlReader(self.folder / name, kind).new_records()
@@ -176,6 +177,13 @@ def check_version(found: object, newest: int, path: object) -> None:
 
 def to_json(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(scrubbed_values(value)), indent=2) + b"\n"
+
+
+def _to_lines(records: tuple[object, ...]) -> bytes:
+    with suppress(TypeError, UnicodeEncodeError):  # Scrubbing also turns what JSON cannot hold into text.
+        if has_nothing_to_hide(lines := _ENCODER.encode_lines(records)):
+            return lines
+    return _ENCODER.encode_lines(scrubbed_values(records))
 
 
 def as_stored(value: object) -> Any:

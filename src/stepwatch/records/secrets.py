@@ -12,6 +12,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any, Literal
 from urllib.parse import quote, unquote
 
@@ -23,6 +24,7 @@ _STRING_OR_COMMENT = re.compile(
 )
 _SHORTEST_REMEMBERED = 6  # A shorter value would be found in innocent words.
 _MOST_LEARNED = 200  # A log may have a new `key=` in each line, and each value costs a pass over it.
+_is_own_word = re.compile("[a-z_]*").fullmatch
 
 # Names, once they are in snake_case. Their last word decides, so --tokenizer and --key-dim are none of these.
 _OWNERS = (
@@ -110,6 +112,20 @@ def scrubbed_values(value: object) -> Any:
     return _scrubbed_nest(nest, _known())
 
 
+def has_nothing_to_hide(encoded: bytes) -> bool:
+    """Whether `scrubbed_values` would surely leave some JSON as it is. Training waits for a log, and this is quick."""
+    if b"\\" in encoded:
+        return False
+    texts = set(encoded.decode().split('"')[1::2])
+    if any(map(_kind_of, texts)):
+        return False
+    others = list(filterfalse(_is_own_word, texts))
+    if not others:
+        return True
+    joined = "\n".join(others)
+    return not any(map(_places, others)) and not any(value in joined for value in _known())
+
+
 def remember_secrets(nest: object, key: str = "") -> None:
     """Remember the secrets in a nest of dicts and lists, such as a function's keyword arguments."""
     if isinstance(nest, dict):
@@ -136,7 +152,7 @@ def _scrubbed_nest(nest: object, known: list[str], key: str = "") -> object:
 
 def _scrubbed_entry(text: str, known: list[str]) -> str:
     """A record's key or string. One of our own words stays even if it is a password too, or the file would not open."""
-    if re.fullmatch("[a-z_]*", text):
+    if _is_own_word(text):
         return text
     return _scrubbed(text, known).encode(errors="backslashreplace").decode()  # JSON cannot hold a non-UTF-8 argument.
 

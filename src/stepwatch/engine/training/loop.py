@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from stepwatch.engine.nonfinite import StepInfo
+from stepwatch.engine.optimizer_calls import quick_update
 from stepwatch.engine.training.components import Components
 from stepwatch.engine.training.evaluation import EvaluationInterrupted
 from stepwatch.engine.training.loss_meters import Averages
@@ -105,7 +106,7 @@ class TrainingLoop:
             writer.warn(f"With no last.pt, the run starts from the beginning, and will replace {' and '.join(files)}.")
         if self._is_finished():
             self._say(f"Nothing to train: the run is at step {state.step:,} already. Ask for more epochs or steps.")
-        self._step.lap = self._meter.lap
+        self._step.lap, self._step.update = self._meter.lap, quick_update(self._step.optimizer)
         self._step.before_backward = self._before_backward if self._hooks["before_backward"] else None
         with self._loader.random_states.kept() if state.step else nullcontext():  # An unbroken run draws here once.
             self._call("on_run_start")
