@@ -276,9 +276,8 @@ def lightning():
         turns = Turns({name: make() for name, make in makers.items()})
         fit([*(callback for callbacks in turns.callbacks.values() for callback in callbacks), turns], 3 * 150)
         turns.callbacks["ThroughputCallback"][0].meter.close()
-    settled = turns.seconds | {
-        "ThroughputCallback": [s + turns.in_threads for s in turns.seconds["ThroughputCallback"]]
-    }
+    settled = turns.seconds
+    settled["ThroughputCallback"] = [seconds + turns.in_threads for seconds in settled["ThroughputCallback"]]
     for when, seconds in ("first second", early), ("settled", settled):
         for name in list(makers)[1:]:
             print(f"{name}, {when}: {added(seconds, name) * 1e6:+.0f} µs on {median(seconds['bare']) * 1e6:.0f} µs")

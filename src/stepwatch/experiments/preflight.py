@@ -13,7 +13,7 @@ from stepwatch.experiments.jobs import JobFailed, run_job
 from stepwatch.experiments.pool import Worker
 from stepwatch.records.environment import Environment, usable_cores
 from stepwatch.records.errors import UsageError
-from stepwatch.records.messages import Failure
+from stepwatch.records.messages import HIDE, Failure
 from stepwatch.records.options import flag_name
 from stepwatch.records.settings import LOADER_SETTINGS, TRAINING_ONLY_SETTINGS, Settings
 from stepwatch.records.workloads import LIBRARIES, OPTIMIZER_OPTIONS, WorkloadName, WorkloadOptions
@@ -31,7 +31,9 @@ _CHECK_SECONDS = 300
 def modules_to_preload(names: Sequence[WorkloadName], but: frozenset[str] = frozenset()) -> list[str]:
     """Libraries that take seconds to import. The user's own modules are imported afresh in every trial."""
     sources = [source_of(name) or f"import {LIBRARIES.get(name.kind, 'torch')}".encode() for name in names]
-    return _JOBS + libraries_to_preload(b"\n".join(sources), filter(None, map(file_of, names)), but)
+    # timm imports wandb, if it is there, for its training script alone. That takes half a second.
+    hidden = [] if any(name.kind == "user" for name in names) else [f"{HIDE}wandb"]
+    return hidden + _JOBS + libraries_to_preload(b"\n".join(sources), filter(None, map(file_of, names)), but)
 
 
 def libraries_to_preload(source: bytes, files: Iterable[Path], but: frozenset[str]) -> list[str]:

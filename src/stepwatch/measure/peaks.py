@@ -88,11 +88,12 @@ def datasheet_peak(device_name: str, arithmetic: Arithmetic) -> Peak | None:
 
 
 def measured_peak(device: torch.device, dtype: torch.dtype, synchronize: Callable[[], None]) -> Peak:
-    """The best rate of square matrix products seen in about 0.3 s, under the current thread and TF32 settings."""
+    """The best rate of square matrix products seen in a short while, under the current thread and TF32 settings."""
     paths = [_blas]
     if device.type == "cpu" and _onednn_takes(dtype):
         paths.append(_onednn)
-    rates = [_best_rate(path, device, dtype, synchronize, _BUDGET_SEC / len(paths)) for path in paths]
+    budget = _BUDGET_SEC / 2 if device.type == "cpu" else _BUDGET_SEC  # A card's clock takes longer to come up.
+    rates = [_best_rate(path, device, dtype, synchronize, budget / len(paths)) for path in paths]
     return Peak(max(rates), "measured")
 
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 import msgspec
 
 FailureKind = Literal["usage", "exception", "out_of_memory", "crash", "timeout", "skipped"]
+HIDE = "-"
+"""Before a name among an interpreter's modules to import: the others are not to find that one."""
 
 
 class Failure(msgspec.Struct, frozen=True):

@@ -24,13 +24,13 @@ from stepwatch.worker.channel import Channel
 from stepwatch.workloads import BuiltWorkload
 
 
-def count_step(workload: Workload, placement: Placement, batch: Any, *, train: bool) -> FlopCount:
+def count_step(workload: Workload, placement: Placement, batch: Any, *, train: bool, restore: bool = True) -> FlopCount:
     def call() -> object:
         if train:
             return loss_of(workload.loss(workload.model, placement.batch(batch)))
         return (workload.forward or workload.loss)(workload.model, placement.batch(batch))
 
-    return count_call(workload.model, placement.wrap_forward(call), backward=train)
+    return count_call(workload.model, placement.wrap_forward(call), backward=train, restore=restore)
 
 
 def find_peak(device: Device, arithmetic: torch.dtype, convolution_share: float) -> Peak:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from functools import partial
 from statistics import fmean
 
 from stepwatch import workloads
@@ -58,10 +59,11 @@ def _count_flops(runner: WorkloadRunner, result: Measurement) -> None:
     if runner.trains:  # Make room.
         runner.step.optimizer.zero_grad()
         getattr(runner.step.optimizer, "state", {}).clear()
+    count_of = partial(count_step, workload, placement, train=runner.trains, restore=False)
     convolution_share = 0.0
     if runner.spec.repeat == 0 or held.shapes_differ:
         batches = held.batches[: runner.timer.period]
-        counts = [count_step(workload, placement, batch, train=runner.trains) for batch in batches]
+        counts = list(map(count_of, batches))
         result.flops_per_step = fmean(count.total for count in counts) * runner.per_step
         convolution_share = counts[0].convolution_share
         if not convolution_share:  # So that the result does not name a switch that touched nothing.
@@ -69,7 +71,7 @@ def _count_flops(runner: WorkloadRunner, result: Measurement) -> None:
         note_uncounted(result, counts[0])
         if not runner.trains and runner.built.generated:  # At batch 1, as published: some work is done once a batch.
             one = map_tensors(lambda tensor: tensor[:1], batches[0])
-            record_forward(result, count_step(workload, placement, one, train=False), 1)
+            record_forward(result, count_of(one), 1)
         elif not runner.trains:
             record_forward(result, counts[0], held.counts[0].samples)
     result.counting_seconds = time.perf_counter() - started

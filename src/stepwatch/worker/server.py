@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -24,7 +24,7 @@ import msgspec
 import psutil
 
 from stepwatch.monitor.launch import boot_variables
-from stepwatch.records.messages import Job
+from stepwatch.records.messages import HIDE, Job
 from stepwatch.sandbox.trial import enter
 from stepwatch.worker.channel import Channel
 from stepwatch.worker.failures import describe_failure
@@ -62,9 +62,13 @@ def _preload(modules: list[str]) -> None:
     ours = _NVML_CHECK not in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
     gc.disable()  # Importing makes a million objects and almost no garbage.
+    hidden = {module.removeprefix(HIDE) for module in modules if module.startswith(HIDE)} - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     for module in modules:
         with suppress(Exception):  # The job imports it again, and reports the error.
             import_module(module)
+    for module in hidden:
+        del sys.modules[module]
     if ours:
         del os.environ[_NVML_CHECK]
     gc.freeze()  # Or a child's first full collection would copy every page, in the middle of a step.
@@ -116,9 +120,13 @@ def _wait_for(child: int, channel: Channel) -> int:
     """The child's exit status. Whatever it started dies with it, and all of it dies if the manager does."""
     hang_up = select.poll()
     hang_up.register(channel.incoming, 0)
-    while (ended := os.waitpid(child, os.WNOHANG))[0] == 0:
-        if hang_up.poll(25):
-            kill_descendants()
+    with ExitStack() as stack:
+        with suppress(OSError, AttributeError):  # It ends a poll as the child ends. Older kernels have none.
+            stack.callback(os.close, exit_notice := os.pidfd_open(child))
+            hang_up.register(exit_notice, select.POLLIN)
+        while (ended := os.waitpid(child, os.WNOHANG))[0] == 0:
+            if channel.incoming.fileno() in dict(hang_up.poll(25)):
+                kill_descendants()
     with suppress(ChildProcessError):
         while True:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:

@@ -27,7 +27,7 @@ from stepwatch.views.progress import SweepProgress
 
 DEFAULT_BUDGET_SECONDS = 3.0
 OUTPUT_LOG = "output.log"
-_PEAK_MEASUREMENTS = 3
+_MOST_PEAK_READINGS = 3
 
 _Key = tuple[str, str | None, str, int | None, int]
 
@@ -57,6 +57,11 @@ class Sweep:
         """The peak FLOP/s for a row. The host has one; an accelerator's depends on how much runs as TF32."""
         own = [each.peak for trial in self._trials_of(row, 1) for each in trial.measurements if each.peak]
         return max(self._peaks if self._on_host else own, key=lambda peak: peak.flops_per_sec, default=None)
+
+    def _knows_host_peak(self) -> bool:
+        """A busy moment can only lower a reading, so the best of several counts. Two that agree are enough."""
+        rates = sorted(peak.flops_per_sec for peak in self._peaks)
+        return len(rates) >= _MOST_PEAK_READINGS or (len(rates) > 1 and rates[0] > 0.95 * rates[-1])
 
     def complete(self, save: Callable[[], object]) -> None:
         for number, row in enumerate(self._plan.rows):
@@ -142,7 +147,7 @@ class Sweep:
             times_loader_too=options.with_loader,
             counts_flops=ranks == 1,
             reads_gpu=True,
-            find_peak=len(self._peaks) < _PEAK_MEASUREMENTS if self._on_host else repeat == 0,
+            find_peak=not self._knows_host_peak() if self._on_host else repeat == 0,
         )
         limit = parse_bytes(options.memory_limit) if self._on_host else None
         outcome = self._count(spec, limit) if row.mode in PROFILES else self._time(spec, limit)

@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,10 @@ from torch.nn.modules import module as registry
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stepwatch.measure.flops.attribution import ModuleCounter, module_row
+from stepwatch.measure.flops.attribution import ModuleCounter, module_rows
 from stepwatch.measure.flops.dispatch_mode import CountingMode
 from stepwatch.measure.flops.formulas import may_be_heavy
-from stepwatch.measure.flops.restore import StateRestorer
+from stepwatch.measure.flops.restore import StateRestorer, refuse_uncountable
 from stepwatch.measure.pytree import tensors_in
 from stepwatch.records.errors import UsageError, choose, require
 from stepwatch.records.flops import FlopCount
@@ -37,12 +37,16 @@ def count_flops(model: nn.Module, /, *inputs: object, backward: bool = False, **
     return count_call(model, call, backward=backward)
 
 
-def count_call(model: nn.Module, call: Callable[[], object], *, backward: bool) -> FlopCount:
+def count_call(model: nn.Module, call: Callable[[], object], *, backward: bool, restore: bool = True) -> FlopCount:
     """Count whatever `call()` runs and, if asked, a backward pass from the tensors that it returns.
 
-    Modules are named relative to `model`, whose state is restored. Work outside it appears only in the totals.
+    Modules are named relative to `model`. Work outside it appears only in the totals. Restoring its state takes a
+    third of the time, which a model that will not be used again can do without.
     """
-    with torch.inference_mode(False), torch.set_grad_enabled(backward), StateRestorer(model) as restorer:
+    if not restore:
+        refuse_uncountable(model)
+    keeper: Any = StateRestorer(model) if restore else nullcontext()
+    with torch.inference_mode(False), torch.set_grad_enabled(backward), keeper as restorer:
         counter = ModuleCounter(model)
         with _eager_and_unfused(), CountingMode(counter, restorer):
             output = call()
@@ -145,8 +149,8 @@ def _fvcore(model: nn.Module, inputs: tuple[object, ...]) -> FlopCount:
     macs, activations = FlopCountAnalysis(model, inputs), ActivationCountAnalysis(model, inputs)
     for analysis in (macs, activations):
         analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
-    by_module = macs.by_module()
-    rows = [module_row(name, module, round(2 * by_module[name]), None) for name, module in model.named_modules()]
+    modules, by_module = dict(model.named_modules()), macs.by_module()
+    rows = module_rows(modules, {name: round(2 * by_module[name]) for name in modules})
     skipped = {name: calls for name, calls in macs.unsupported_ops().items() if may_be_heavy(name)}
     return FlopCount(rows[0].forward, None, int(activations.total()), rows[0].parameters, rows, skipped)
 
@@ -159,7 +163,8 @@ def _deepspeed(model: nn.Module, inputs: tuple[object, ...]) -> FlopCount:
     profiler.start_profile()
     try:
         model(*inputs)
-        rows = [module_row(name, m, round(2 * get_module_macs(m)), None) for name, m in model.named_modules()]
+        modules = dict(model.named_modules())
+        rows = module_rows(modules, {name: round(2 * get_module_macs(each)) for name, each in modules.items()})
     finally:
         profiler.end_profile()  # it has replaced functions all over torch
     return FlopCount(rows[0].forward, None, None, rows[0].parameters, rows)

@@ -6,7 +6,7 @@ and change which path some of torch's own layers take.
 
 import inspect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 
 import torch
@@ -58,10 +58,7 @@ class ModuleCounter:
 
     def result(self) -> FlopCount:
         backward = self._backward
-        rows = [
-            module_row(name, module, self._forward[name], None if backward is None else backward[name])
-            for name, module in self._modules.items()
-        ]
+        rows = module_rows(self._modules, self._forward, backward)
         whole, uncounted = rows[0], dict(self._uncounted)
         return FlopCount(
             whole.forward, whole.backward, self._activations, whole.parameters, rows, uncounted, self._in_convolutions
@@ -100,9 +97,28 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def module_row(name: str, module: nn.Module, forward: int, backward: int | None) -> ModuleFlops:
-    kind = module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
-    return ModuleFlops(name, str(kind), sum(p.numel() for p in module.parameters()), forward, backward)
+def module_rows(
+    modules: Mapping[str, nn.Module], forward: Mapping[str, int], backward: Mapping[str, int] | None = None
+) -> list[ModuleFlops]:
+    sizes: dict[int, dict[int, int]] = {}
+
+    def sizes_in(module: nn.Module) -> dict[int, int]:
+        """Each parameter's, by id. `parameters()` would walk a layer again for each module around it."""
+        if id(module) not in sizes:
+            sizes[id(module)] = found = {id(p): p.numel() for p in module._parameters.values() if p is not None}
+            for child in module.children():
+                found |= sizes_in(child)
+        return sizes[id(module)]
+
+    rows = []
+    for name, module in modules.items():
+        parameters, backward_flops = sum(sizes_in(module).values()), None if backward is None else backward[name]
+        rows.append(ModuleFlops(name, _kind(module), parameters, forward[name], backward_flops))
+    return rows
+
+
+def _kind(module: nn.Module) -> str:
+    return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
 
 
 def _undispatched(module: nn.Module) -> list[str]:

@@ -28,7 +28,7 @@ class Restorer(Protocol):
 class CountingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, counter: CostCounter, restorer: Restorer) -> None:
+    def __init__(self, counter: CostCounter, restorer: Restorer | None) -> None:
         super().__init__()
         self._counter = counter
         self._restorer = restorer
@@ -49,7 +49,8 @@ class CountingMode(TorchDispatchMode):
 
         arguments = dict(zip(_argument_names(func), args, strict=False)) | kwargs
         tensors = _tensors_among(arguments.values())
-        self._restorer.before(func, arguments, tensors)
+        if self._restorer is not None:
+            self._restorer.before(func, arguments, tensors)
         if any(is_traceable_wrapper_subclass(tensor) for tensor in tensors):
             return NotImplemented  # the subclass runs first, and we see the plain operators that it uses
 

@@ -22,7 +22,7 @@ class StateRestorer(ExitStack):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        _refuse_unrestorable(model)
+        refuse_uncountable(model)
         self._model = model
         self._uncopied: dict[int, torch.UntypedStorage] = {}
         self._leaves: set[int] = set()
@@ -97,14 +97,16 @@ def _written_by(operator: Any) -> list[str]:
     return [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
 
 
-def _refuse_unrestorable(model: nn.Module) -> None:
+def refuse_uncountable(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"Counting FLOPs needs a torch.nn.Module, not {type(model).__name__}.")
-    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+    modules = list(model.modules())
+    tensors = (tensor for module in modules for tensor in (*module._parameters.values(), *module._buffers.values()))
+    if any(nn.parameter.is_lazy(tensor) for tensor in tensors if tensor is not None):
         raise UsageError("The model has lazy modules, which counting would initialise. Run it once, then count.")
-    if any(vars(module).get("_is_fsdp_managed_module") for module in model.modules()):
+    if any(vars(module).get("_is_fsdp_managed_module") for module in modules):
         raise UsageError("Counting would disturb the state of FSDP. Count the model before sharding it.")
-    if any(type(module).__name__ == "AOTModule" for module in model.modules()):
+    if any(type(module).__name__ == "AOTModule" for module in modules):
         # It keeps the graph of its first call for good, even one traced without gradients.
         raise UsageError("Counting would disturb AOT autograd. Count the model before wrapping it.")
 
