@@ -226,6 +226,9 @@ def _estimates(chart: Estimates) -> str:
         shapes += f'<path class="dot c0" d="M{x.at(row.value):g} 1h0"/>'
         svg = _svg(2, shapes)
         rows.append(f'<div>{escape(row.label)}</div>{svg}<div class="figure">{escape(row.text)}</div>')
+    spell = "{:g}×".format if chart.reference else "{:,g}".format
+    ticks = (f'<span style="left:{x.at(tick):g}%">{spell(round(tick, 6))}</span>' for tick in x.ticks(most=4))
+    rows.append(f'<div></div><div class="axis">{"".join(ticks)}</div>')
     return f'<div class="rows estimates">{"".join(rows)}</div>'
 
 
