@@ -128,6 +128,13 @@ def test_what_chance_or_other_work_explains_is_unverified(compared, edit, both, 
     assert reason in change["numerics_reason"]
 
 
+@pytest.mark.parametrize(("rate", "level"), [(0.2, "close"), (0.3, "unverified")])
+def test_other_masks_at_the_same_rates_are_close(compared, rate, level):
+    edit = {"body = ": "import stepwatch\nstepwatch.apply(fast_dropout=True)\nbody = ", "(0.2)": f"({rate})"}
+    change = compared(edit, DROPOUT | {"randn(16, 8)": "ones(512, 8)"})
+    assert change["numerics"] == level and "dropout off" in change["numerics_reason"]
+
+
 def test_lost_gradients_are_named_even_where_nothing_can_be_verified(compared):
     change = compared(DETACHED, UNSEEDED)
     assert (change["numerics"], change["without_gradients"]) == ("unverified", BODY)

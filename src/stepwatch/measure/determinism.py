@@ -8,17 +8,22 @@ import torch._inductor.config
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from stepwatch.measure.environment import dynamo_seconds
+
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _DROPOUT_P = 4  # Its place among the arguments of scaled_dot_product_attention
+_rates_of_layers: list[float] = []
+_rates_of_calls: list[float] = []
 
 
 def remove_dropout() -> None:
     """Turn dropout off for the rest of this process, and make other draws independent of layout, type and compiler."""
     for name in _DROPOUTS:
-        setattr(F, name, lambda input, *args, **kwargs: input)
+        setattr(F, name, _no_dropout)
     attend = F.scaled_dot_product_attention
 
     def without_dropout(*args: Any, **kwargs: Any) -> Tensor:
+        _note_rate(args[_DROPOUT_P] if len(args) > _DROPOUT_P else kwargs.get("dropout_p", 0.0))
         if len(args) > _DROPOUT_P:
             return attend(*args[:_DROPOUT_P], 0.0, *args[_DROPOUT_P + 1 :], **kwargs)  # type: ignore[call-arg]
         return attend(*args, **{**kwargs, "dropout_p": 0.0})
@@ -33,8 +38,26 @@ def remove_dropout_from(model: nn.Module) -> None:
     for module in model.modules():
         name = "dropout" if isinstance(module, nn.RNNBase) else "drop_prob"
         name = "p" if type(module).__name__ == "StochasticDepth" else name
-        if isinstance(vars(module).get(name), float):
+        if isinstance(rate := vars(module).get(name), float):
+            _rates_of_layers.append(rate)
             setattr(module, name, 0.0)
+
+
+def take_removed_rates() -> list[float] | None:
+    """The rates left out: of layers, and of the calls since this was last asked. None where a compiler hides some."""
+    rates = [*_rates_of_layers, *_rates_of_calls]
+    _rates_of_calls.clear()
+    return None if dynamo_seconds() else rates
+
+
+def _no_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    _note_rate(p if training else 0.0)
+    return input
+
+
+def _note_rate(rate: float) -> None:
+    if not torch.compiler.is_compiling() and rate:  # A list that grows would have the model compiled again.
+        _rates_of_calls.append(float(rate))
 
 
 def nudge(model: nn.Module, share: float) -> None:

@@ -37,6 +37,7 @@ class Fingerprinter:
         self._outputs: list[Sample] = []
         self._saw_output = False
         self._draws: list[str] = []
+        self._dropout_rates: list[float] | None = None
         self._rounding = torch.finfo(torch.float32).eps
         self._start: list[Sample] = []
 
@@ -47,8 +48,9 @@ class Fingerprinter:
     def add_loss(self, loss: float) -> None:
         self._losses.append(loss)
 
-    def add_draws(self, states: object) -> None:
+    def add_draws(self, states: object, dropout_rates: list[float] | None) -> None:
         self._draws.append(hashlib.sha256(repr(states).encode()).hexdigest()[:16])
+        self._dropout_rates = dropout_rates
 
     def note_precision(self, results: Sequence[Any]) -> None:
         """Autocast may be on for a part of a model only, so the types are read off the graph."""
@@ -115,6 +117,7 @@ class Fingerprinter:
             start=list(self._start),
             frozen=[name for key, name in names.items() if key not in held],
             draws=self._draws,
+            dropout_rates=self._dropout_rates,
             rounding=self._rounding,
         )
         self._digest.update(repr(self._losses).encode())

@@ -37,6 +37,8 @@ class Fingerprint(msgspec.Struct, kw_only=True):
     """The names of the weights that no optimizer holds."""
     draws: list[str] = []
     """For each step, a digest of the random states once its forward pass is over."""
+    dropout_rates: list[float] | None = None
+    """Those that a check without dropout left out of its last step, in order. None where they cannot be seen."""
     rounding: float = 2**-23
     """The relative precision of the coarsest type behind the first loss, or of float32."""
 

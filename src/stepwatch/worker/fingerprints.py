@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stepwatch.engine.rng import host_fingerprint, seed_everything
 from stepwatch.engine.step import Step
 from stepwatch.measure.autograd_graph import weights_behind
-from stepwatch.measure.determinism import nudge, remove_dropout_from
+from stepwatch.measure.determinism import nudge, remove_dropout_from, take_removed_rates
 from stepwatch.measure.device import Device, device_in_use
 from stepwatch.measure.fingerprint import Fingerprinter
 from stepwatch.profiler.names import variables_in_scope, weight_names
@@ -36,7 +36,7 @@ def workload_fingerprint(step: Any, inputs: Sequence[StepInput], check: Check, d
         else:
             fingerprinter.add_output(output := step(batches))
             fingerprinter.note_precision([output] if check.describes else [])
-        fingerprinter.add_draws(_random_states(device))
+        fingerprinter.add_draws(_random_states(device), take_removed_rates())
         draws = draws or not torch.equal(before, device.random_state())
     names = {id(weight): name.removeprefix("model.") for name, weight in step.objective.named_parameters()}
     return fingerprinter.finish(step.objective.buffers(), draws_random_numbers=draws, names=names)
@@ -127,7 +127,7 @@ class ScriptObserver:
         if self._has_updated:
             self._updates += 1
             self._fingerprinter.add_loss(self._loss)
-            self._fingerprinter.add_draws(self._states_at_backward)
+            self._fingerprinter.add_draws(self._states_at_backward, take_removed_rates())
         self._loss, self._has_updated, self._random_state = 0.0, False, device_in_use().random_state()
         return self._updates >= self._check.steps or self._steps >= self._check.steps + _MOST_OVERFLOWS
 

@@ -129,9 +129,12 @@ class _Pair:
         found = check.classify_at(self._level, {"arm": self._letter}, b)
         if not check.is_repeatable:
             return _unverified(f"Two runs of A differ from each other. {_UNSEEDED}")
+        draw_otherwise = a.draws != b.draws
         a, b = self._run(0, self._last_check), self._run(self._arm, self._last_check)
         if found.level is not None and not trains_others:
-            if self._last_check.without_dropout and not self._differ_in_settings_alone():
+            # With the same draws and other results, a dropout layer may have moved.
+            only_masks_differ = draw_otherwise and a.dropout_rates and a.dropout_rates == b.dropout_rates
+            if self._last_check.without_dropout and not (only_masks_differ or self._differ_in_settings_alone()):
                 return _unverified(
                     f"With dropout off, {self._letter} agrees with A. With it on, it has other masks or another rate."
                 )
