@@ -82,6 +82,17 @@ def by_hand(model, batches, optimizer=None):
         optimizer.step()
 
 
+def without_ranges(model, batches):
+    """Trainer leaves out the profiler ranges around an optimizer's methods. This shows how much that makes up for."""
+    optimizer, parameters = sgd(model.parameters()), list(model.parameters())
+    update = type(optimizer).step.__wrapped__
+    for batch in batches:
+        for parameter in parameters:
+            parameter.grad = None
+        loss(model, batch).backward()
+        update(optimizer)
+
+
 def stepwatch(model, batches):
     workload = sw.Workload(model=model, batches=batches, loss=loss, optimizer=sgd)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
@@ -153,7 +164,12 @@ def main(turns=13):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    loops = [by_hand, stepwatch, *(loop for loop, package in PEERS if importlib.util.find_spec(package))]
+    loops = [
+        by_hand,
+        without_ranges,
+        stepwatch,
+        *(loop for loop, package in PEERS if importlib.util.find_spec(package)),
+    ]
     expected = run(by_hand)[1]
     for loop in loops:
         assert torch.equal(run(loop)[1], expected), f"{loop.__name__} trains differently"

@@ -23,7 +23,8 @@ class FakeLauncher(Launcher):
     """Starts no process. `behave(spec)` gives an arm's traits, and its clock moves by what the arms say they take.
 
     The traits are `step` (seconds, or a function of the step's number), `start` (seconds), `length` (steps), `share`
-    (of a device), `failure`, and any field of `Warmed`. In a rehearsal, `costs` and `rehearsed` hold fields of those.
+    (of a device), `core_wait` (a share too), `failure`, and any field of `Warmed`. In a rehearsal, `costs` and
+    `rehearsed` hold fields of those.
     """
 
     def __init__(self, behave):
@@ -47,6 +48,7 @@ class FakeArm:
         self, launcher, spec, seat, deadline, step, start=1.0, length=math.inf, share=0, failure=None, **facts
     ):
         self.costs, self.rehearsed = facts.pop("costs", {}), facts.pop("rehearsed", {})
+        self.core_wait = facts.pop("core_wait", None)
         self.launcher, self.spec, self.seat, self.start_seconds = launcher, spec, seat, start
         self.step = step if callable(step) else lambda _: step
         self.length, self.share, self.taken, self.timed = length, share, 0, []
@@ -98,6 +100,7 @@ class FakeArm:
         timing = Timing(
             window=self.window(self.timed), first_step_seconds=1, warmup_steps=1, warmup_seconds=1, settled=True
         )
+        timing.core_wait_share = self.core_wait
         facts = {"model_class": "Fake", "parameters": 1, "samples_per_batch": SAMPLES}
         facts["compile_seconds"] = self.warmed.compile_seconds
         if self.spec.rehearsal is not None:

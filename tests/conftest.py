@@ -1,8 +1,10 @@
 import compileall
 import gc
 import os
+import random
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 # Test processes run side by side, and OpenMP's threads spin when they have to share cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -40,6 +42,12 @@ def with_preloads():
 
 def worker_pool(count, preload, **variables):
     return WorkerPool(count, [*preload, "brief_peak"], variables | {"PYTHONPATH": with_preloads()})
+
+
+@pytest.fixture(autouse=True)
+def seeded_turns(monkeypatch):
+    """With another order of turns each time, a test of noise would raise a false alarm as often as `compare` may."""
+    monkeypatch.setattr(interleave, "random", SimpleNamespace(Random=lambda: random.Random(0)))
 
 
 @pytest.fixture(scope="session")

@@ -69,6 +69,13 @@ def test_the_loader_settings_reach_a_copy_of_the_training_loader_alone():
     assert (own.num_workers, own.prefetch_factor) == (1, 7)
 
 
+@pytest.mark.parametrize(("own", "warnings"), [(0, 0), (1, 1), (2, 0)])
+def test_workers_that_cannot_replace_a_scripts_own_are_warned_of(capfd, own, warnings):
+    injection, loader = Injection(Settings(loader_workers=2)), DataLoader(images(), num_workers=own)
+    assert [injection.loader(loader).num_workers for _ in range(2)] == [own or 2] * 2
+    assert capfd.readouterr().err.count("the script has set num_workers=1") == warnings
+
+
 def test_what_a_script_chose_is_seen_under_the_default_settings(monkeypatch):
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(variable, raising=False)

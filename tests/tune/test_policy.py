@@ -12,9 +12,11 @@ from stepwatch.experiments.script_subject import ScriptSubject
 from stepwatch.experiments.tune.api import Tuning
 from stepwatch.experiments.tune.search_space import Option
 from stepwatch.experiments.workload_subject import WorkloadSubject
+from stepwatch.records.environment import Environment
 from stepwatch.records.errors import Interrupted
 from stepwatch.records.messages import Failure
 from stepwatch.records.run import Run
+from stepwatch.records.survey import Survey
 from stepwatch.records.tune import TuneOptions
 from stepwatch.records.workloads import WorkloadOptions
 from stepwatch.views.progress import StatusLine
@@ -57,6 +59,16 @@ def tune(tmp_path, monkeypatch, only):
 
 def outcomes(summary):
     return [(trial.option, trial.outcome) for trial in summary.trials]
+
+
+@pytest.mark.parametrize(("core_wait", "threads", "is_told"), [(0.4, 2, True), (0.01, 2, False), (0.4, 8, False)])
+def test_a_busy_machine_is_told_from_a_job_that_crowds_itself(tune, core_wait, threads, is_told):
+    environment = Environment(stepwatch="", python="", platform="", cpu="", cpu_cores=4, threads=threads)
+    survey = Survey(environment=environment, available=set(), operators=set(), chosen=set(), rounding=2**-23)
+    step = costing(threads=0.4)
+    summary, _ = tune([THREADS], lambda spec: {"step": step(spec), "core_wait": core_wait, "survey": survey})
+    assert summary.settings["threads"] == 1
+    assert any("Other programs" in note for note in summary.notes) == is_told
 
 
 def test_likely_winners_are_tried_together(tune):

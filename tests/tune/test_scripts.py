@@ -78,6 +78,7 @@ def test_what_the_script_chose_is_left_alone(run, only):
     outcome = run("waits", "chooses")
     assert outcome.summary["trials"] == []
     assert "loader_workers, optimizer_impl" in outcome.out
+    assert '--try="--num-workers 2"' in " ".join(outcome.summary["notes"])
 
 
 def test_a_short_script_reaches_its_end_and_overwrites_nothing(run, only):

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import stepwatch as sw
 from stepwatch.engine.step import Step
-from stepwatch.experiments.tune.search_space import OPTIONS, Situation
+from stepwatch.experiments.tune.search_space import OPTIONS
+from stepwatch.experiments.tune.situation import Situation
 from stepwatch.measure.device import Device
 from stepwatch.records.environment import Environment
 from stepwatch.records.survey import LoaderFacts, Survey

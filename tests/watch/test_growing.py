@@ -1,6 +1,7 @@
 """Loader workers that restart or grow, and the variable behind a leak, on real loops: scripts/growing.py."""
 
 import random
+import re
 
 import pytest
 
@@ -160,4 +161,7 @@ def test_all_advice_gives_one_number_of_workers_that_fits(tmp_path, cores, threa
     run = logged(tmp_path, *blocks, *readings, Facts(loader=Loader(workers, False, False)), cores=cores)
     findings = diagnose(load_histories(run))
     assert next(each for each in findings if each.kind == "input_bound").advice.startswith(begins)
-    assert {each.setting for each in findings if each.setting} == {f"loader_workers={count}" for count in advised}
+    assert (
+        set(map(int, re.findall(r"workers=(\d+)", repr([(f.advice, f.edit, f.setting) for f in findings])))) == advised
+    )
+    assert not (workers and any(each.setting for each in findings))  # It would not replace the script's own number.

@@ -52,6 +52,10 @@ def result_of(trials: Sequence[Trial], single_rank: Sequence[Trial] = ()) -> Ben
     return result
 
 
+def waited_for_cores(timings: Iterable[Timing]) -> bool:
+    return (_mean(timing.core_wait_share for timing in timings) or 0) > _BUSY_SHARE
+
+
 def with_utilisation(result: BenchResult, peak: Peak | None) -> BenchResult:
     if peak is None or result.flops_per_sec is None:
         return result
@@ -131,7 +135,7 @@ def _add_steadiness(result: BenchResult, timings: Sequence[Timing]) -> None:
         )
     elif not is_settled:
         result.notes.append("Not steady: steps were still getting faster after the warm-up. Raise --num-warm-iter.")
-    if (_mean(timing.core_wait_share for timing in timings) or 0) > _BUSY_SHARE:
+    if waited_for_cores(timings):
         result.notes.append(
             "Threads waited for a core, so this rate is too low: the machine was busy, or --threads is high."
         )

@@ -137,6 +137,9 @@ class Injection:
             self.training_loader = loader
             for transform in self._transforms.values():
                 transform.chosen |= transform.chosen_in_loader(loader)
+            if self.settings.loader_workers not in (None, loader.num_workers) and loader.num_workers:
+                own = f"the script has set num_workers={loader.num_workers}. Change that in the script"
+                self._transforms["loader_workers"].step_aside(own)
         is_covered = self.covers(loader)
         if torch.utils.data.get_worker_info() is None:  # A worker cannot have workers.
             for transform in self._active:

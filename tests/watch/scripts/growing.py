@@ -120,7 +120,7 @@ def rows_in_an_array():
 
 
 def paced(steps=80):
-    return (time.sleep(0.01) or torch.ones(4, 3) for _ in range(steps))
+    return (time.sleep(0.02) or torch.ones(4, 3) for _ in range(steps))
 
 
 class Averaging(nn.Module):

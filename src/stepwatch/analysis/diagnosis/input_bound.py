@@ -172,7 +172,7 @@ def _with_workers(cheaper: Cure, history: History, loader: Loader | None, waited
         return cheaper
     workers, saved = best_workers(history, cores)
     saved, now = min(saved, waited), loader.num_workers if loader else 0
-    setting = f"loader_workers={workers}" if loader else None
+    setting = f"loader_workers={workers}" if loader and not now else None  # A script keeps its own number.
     if saved >= 0.7 * waited and workers <= cores.spare:
         load = "Load" if loader else "Load through a DataLoader,"
         advice = f"{load} with {plural(workers, 'worker')}, for which there are spare cores."

@@ -53,6 +53,7 @@ def oversubscribed(history: History) -> Finding | None:
     starved = history.starved_share()
     short_of_cores = (starved or 0.0) >= MIN_STARVED_SHARE
     each = f" on each of {ranks} ranks" if ranks > 1 else ""
+    setting: str | None
     too_many_on_host = threads * ranks > cores.present and not history.on_accelerator
     if threads > 1 and threads * ranks > allowed and (short_of_cores or too_many_on_host):
         cause, fair = f"torch uses {threads} threads{each}", cores.of_rank
@@ -62,7 +63,7 @@ def oversubscribed(history: History) -> Finding | None:
         cause = f"The loader has num_workers={workers}{each}"
         fair = best_workers(history, cores).count
         advice = f"Unless loading waits on I/O, use no more than there are cores for: num_workers={fair}."
-        edit, setting = f"DataLoader(..., num_workers={fair})", f"loader_workers={fair}"
+        edit, setting = f"DataLoader(..., num_workers={fair})", None  # A script keeps its own number.
     else:
         return None
     waited = f" The training thread waited for a core {starved:.0%} of the time." if starved else ""

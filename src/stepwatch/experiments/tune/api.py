@@ -22,6 +22,7 @@ from stepwatch.experiments.tune.budget import Budget
 from stepwatch.experiments.tune.conclusion import conclude, finalists
 from stepwatch.experiments.tune.confirmation import FEWEST_ROUNDS, Confirmation
 from stepwatch.experiments.tune.first_look import FirstLook
+from stepwatch.experiments.tune.notes import notes_on
 from stepwatch.experiments.tune.search import Candidate, Search
 from stepwatch.records.compare import ROUNDS, Round
 from stepwatch.records.errors import Interrupted, UsageError
@@ -148,7 +149,7 @@ class Tuning:
         confirmation, self._doing = None, "measuring the winner afresh"
         if candidates := finalists(search, options.numerics):
             confirmation = self._confirm(search, candidates)
-        self._add_notes(search)
+        summary.notes += notes_on(screening, search, confirmation.rounds if confirmation else [], options)
         concluded = conclude(summary, search, confirmation, options.numerics, screening.baseline.settings)
         if concluded is None:
             summary.error = (
@@ -206,37 +207,6 @@ class Tuning:
 
         confirmation.run(first, after_round)
         return confirmation
-
-    def _add_notes(self, search: Search) -> None:
-        screening, notes = self._screening, self._summary.notes
-        if screening.first.fingerprint and screening.first.fingerprint.is_blank:
-            notes.append(
-                "No weight moved in the first steps, so numerics could not be checked. "
-                "Look for a learning rate of 0, or gradients that always overflow."
-                if self._options.bench == "train"
-                else "The forward pass returns no tensor, number or text, so numerics could not be checked."
-            )
-        if not search.judge.check.is_repeatable:
-            notes.append(
-                "Two runs from the same seeds gave different results, so numerics could not be checked. "
-                "Look for a generator that is seeded from the clock, or made without a seed."
-            )
-        elif search.judge.check.repeats_exactly is False:
-            notes.append(
-                "Two runs of the baseline differ in rounding. So only a change to loading counts as exact, "
-                "where it gives the same batches."
-            )
-        notes += self._subject.notes
-        if self._subject.waits_for_data and screening.survey.loader and not screening.survey.loader.takes_any_workers:
-            notes.append(
-                "The number of loader workers was left alone: more could repeat the samples of an iterable data set."
-            )
-        if left := sorted(screening.survey.chosen):
-            notes.append(f"Left as you have set them: {', '.join(left)}.")
-        if not search.baseline.fits:
-            notes.append(
-                f"The baseline does not fit in {self._options.memory_limit}, so a slower result may be the price."
-            )
 
     def _add_utilisation(self, settings: Settings) -> None:
         summary, flops = self._summary, self._screening.survey.flops_per_step

@@ -12,9 +12,9 @@ from stepwatch.experiments.numerics_check import Numerics
 from stepwatch.experiments.running_arm import ArmFailed
 from stepwatch.experiments.tune.attempts import Attempts
 from stepwatch.experiments.tune.budget import Budget
+from stepwatch.experiments.tune.prospects import Prospects
 from stepwatch.experiments.tune.screening import WORTH_HAVING, Screened, Screening
 from stepwatch.experiments.tune.search_space import Changes, Option
-from stepwatch.experiments.tune.situation import Prospects
 from stepwatch.experiments.tune.verdict import Judge
 from stepwatch.records.fingerprint import Fingerprint
 from stepwatch.records.formatting import size

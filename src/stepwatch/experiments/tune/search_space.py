@@ -1,15 +1,12 @@
 """What `tune` can try, and when. What a setting does is in its transform."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from stepwatch.analysis.diagnosis.input_bound import repeatable_share
+from stepwatch.experiments.tune.situation import UNKNOWN_GAIN, UNKNOWN_SHARE, Situation
 from stepwatch.records.formatting import ARGUMENTS
-from stepwatch.records.profile import ProfileSummary
-from stepwatch.records.settings import Settings
-from stepwatch.records.survey import Survey
 from stepwatch.records.tune import CHANGED
 
 Changes = Mapping[str, Any]
@@ -17,80 +14,11 @@ Changes = Mapping[str, Any]
 _MOST_WORKERS = 32
 _LARGE_BYTES = 2**20
 _LEAST_COMPILING_SECONDS = 5
-_UNKNOWN_GAIN, _UNKNOWN_SHARE = 1.05, 0.2
-"""Stand in for what the profile does not say. They are large enough to get an option tried."""
 
 
 def gain_from(share: float, removed: float = 1.0) -> float:
     """The speed-up from removing that much of a share of the time."""
     return 1 / max(0.02, 1 - share * removed)
-
-
-@dataclass(frozen=True)
-class Situation:
-    survey: Survey
-    settings: Settings
-    """The settings of the candidate that the option would be added to."""
-    trains: bool
-    batch_size: int | None
-    """The batch size, or None where it is not ours to set."""
-    waits_for_data: bool
-    workers_needed: float
-    """How many loader workers would, between them, load as fast as the candidate steps."""
-    period: int = 1
-    """Batches' shapes repeat after this many steps."""
-    ranks: int = 1
-    profile: ProfileSummary | None = None
-    """Of the baseline. None where it could not be taken."""
-    loading_share: float = 0.0
-    """Of the candidate's step, the wait for data."""
-    loading_cpu_share: float | None = None
-    """Of the baseline's loading, the part that is work and not a wait for storage."""
-    most_workers: int | None = None
-    """That the rehearsal can time."""
-    job_seconds: float = math.inf
-    reads_data_again: bool = True
-    """False for a job of one epoch in which no evaluation was seen. Nothing that is kept can then be used."""
-
-    def gain_of(self, *kinds: str) -> float:
-        """The likely speed-up from curing the profile's findings of these kinds; 1 if it has none."""
-        findings = self.profile.findings if self.profile else []
-        return max((each.gain or _UNKNOWN_GAIN for each in findings if each.kind in kinds), default=1.0)
-
-    def gain_by(self, setting: str) -> float:
-        """The same for the findings that name this setting as their cure."""
-        findings = self.profile.findings if self.profile else []
-        cured = (each for each in findings if (each.setting or "").partition("=")[0] == setting)
-        return max((each.gain or _UNKNOWN_GAIN for each in cured), default=1.0)
-
-    def phase_share(self, *phases: str) -> float:
-        """The share of a step that these phases take."""
-        return sum(self.profile.phase_share.get(phase) or 0.0 for phase in phases) if self.profile else _UNKNOWN_SHARE
-
-    def operator_share(self, *parts: str) -> float:
-        """The share of a step that the operators take whose names have one of these parts."""
-        if self.profile is None or not self.profile.operators:
-            return _UNKNOWN_SHARE
-        named = (each for each in self.profile.operators if any(part in each.name for part in parts))
-        return sum(each.time_share for each in named) * (1 - self.phase_share("data", "other"))
-
-    def has(self, *facts: str) -> bool:
-        kind = (self.survey.environment.device or "cpu").partition(":")[0]
-        return {*self.survey.available, *self.survey.operators, kind}.issuperset(facts)
-
-    @property
-    def in_float32(self) -> bool:
-        return self.settings.precision == "float32"
-
-    @property
-    def cores(self) -> int:
-        """The cores that one rank has."""
-        return max(1, (self.survey.environment.cpu_cores or 1) // self.ranks)
-
-    @property
-    def workers(self) -> int:
-        own = self.survey.loader.workers if self.survey.loader else 0
-        return own if self.settings.loader_workers is None else self.settings.loader_workers
 
 
 @dataclass(frozen=True)
@@ -101,7 +29,7 @@ class Option:
     values: Callable[[Situation], Sequence[Changes]]
     """The changes to try in turn, until one brings no gain. There are none where it does not apply."""
     stage: Literal["asked", "likely", "unlikely", "costly", "memory"] = "likely"
-    gain: Callable[[Situation], float] = lambda now: _UNKNOWN_GAIN
+    gain: Callable[[Situation], float] = lambda now: UNKNOWN_GAIN
     """The likely speed-up. It orders the options, and one that is near 1 is not tried."""
     tries_all: bool = False
     on_loader: bool = False
@@ -152,7 +80,7 @@ def _gain_of_cache(now: Situation) -> float:
     stages = now.profile.input_stages if now.profile else []
     share = max(now.loading_share, now.phase_share("data"))
     if now.workers and now.has("cpu") and (now.survey.environment.threads or 1) + now.workers > now.cores:
-        share = max(share, _UNKNOWN_SHARE)
+        share = max(share, UNKNOWN_SHARE)
     return gain_from(share, 0.9 * repeatable_share(stages) if stages else 0.5)
 
 
@@ -246,7 +174,7 @@ OPTIONS = [
         # The baseline's profile cannot show the restarts of workers that tuning has added.
         gain=lambda now: max(
             now.gain_of("worker_restarts"),
-            _UNKNOWN_GAIN if now.settings.loader_workers and now.reads_data_again else 1.0,
+            UNKNOWN_GAIN if now.settings.loader_workers and now.reads_data_again else 1.0,
         ),
         on_loader=True,
         spans_epochs=True,
@@ -379,7 +307,7 @@ OPTIONS = [
         "close",
         lambda now: _each("flush_denormal", [True], now.has("cpu")),
         "unlikely",
-        lambda now: now.gain_of("denormals") if now.profile else _UNKNOWN_GAIN,
+        lambda now: now.gain_of("denormals") if now.profile else UNKNOWN_GAIN,
     ),
     Option(
         "prefetch",

@@ -1,93 +1,78 @@
-"""What each option could still give, on top of a candidate."""
+"""What is known of a candidate and its machine, from which each option judges whether it applies and what it gains."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, Protocol
+from dataclasses import dataclass
 
-from stepwatch.analysis.job import job_seconds
-from stepwatch.experiments.tune.screening import Screened, Screening
-from stepwatch.experiments.tune.search_space import Changes, Option, Situation
-from stepwatch.records.errors import UsageError
+from stepwatch.records.profile import ProfileSummary
+from stepwatch.records.settings import Settings
+from stepwatch.records.survey import Survey
 
-LEAST_GAIN = 1.02
-_LEAST_WAIT = 0.02
+UNKNOWN_GAIN, UNKNOWN_SHARE = 1.05, 0.2
+"""Stand in for what the profile does not say. They are large enough to get an option tried."""
 
 
-class Base(Protocol):
+@dataclass(frozen=True)
+class Situation:
+    survey: Survey
+    settings: Settings
+    """The settings of the candidate that the option would be added to."""
+    trains: bool
+    batch_size: int | None
+    """The batch size, or None where it is not ours to set."""
+    waits_for_data: bool
+    workers_needed: float
+    """How many loader workers would, between them, load as fast as the candidate steps."""
+    period: int = 1
+    """Batches' shapes repeat after this many steps."""
+    ranks: int = 1
+    profile: ProfileSummary | None = None
+    """Of the baseline. None where it could not be taken."""
+    loading_share: float = 0.0
+    """Of the candidate's step, the wait for data."""
+    loading_cpu_share: float | None = None
+    """Of the baseline's loading, the part that is work and not a wait for storage."""
+    most_workers: int | None = None
+    """That the rehearsal can time."""
+    job_seconds: float = math.inf
+    reads_data_again: bool = True
+    """False for a job of one epoch in which no evaluation was seen. Nothing that is kept can then be used."""
+
+    def gain_of(self, *kinds: str) -> float:
+        """The likely speed-up from curing the profile's findings of these kinds; 1 if it has none."""
+        findings = self.profile.findings if self.profile else []
+        return max((each.gain or UNKNOWN_GAIN for each in findings if each.kind in kinds), default=1.0)
+
+    def gain_by(self, setting: str) -> float:
+        """The same for the findings that name this setting as their cure."""
+        findings = self.profile.findings if self.profile else []
+        cured = (each for each in findings if (each.setting or "").partition("=")[0] == setting)
+        return max((each.gain or UNKNOWN_GAIN for each in cured), default=1.0)
+
+    def phase_share(self, *phases: str) -> float:
+        """The share of a step that these phases take."""
+        return sum(self.profile.phase_share.get(phase) or 0.0 for phase in phases) if self.profile else UNKNOWN_SHARE
+
+    def operator_share(self, *parts: str) -> float:
+        """The share of a step that the operators take whose names have one of these parts."""
+        if self.profile is None or not self.profile.operators:
+            return UNKNOWN_SHARE
+        named = (each for each in self.profile.operators if any(part in each.name for part in parts))
+        return sum(each.time_share for each in named) * (1 - self.phase_share("data", "other"))
+
+    def has(self, *facts: str) -> bool:
+        kind = (self.survey.environment.device or "cpu").partition(":")[0]
+        return {*self.survey.available, *self.survey.operators, kind}.issuperset(facts)
+
     @property
-    def trial(self) -> Screened: ...
+    def in_float32(self) -> bool:
+        return self.settings.precision == "float32"
+
     @property
-    def gains(self) -> Mapping[Option, float | None]: ...
+    def cores(self) -> int:
+        """The cores that one rank has."""
+        return max(1, (self.survey.environment.cpu_cores or 1) // self.ranks)
+
     @property
-    def changes(self) -> dict[str, Any]: ...
-
-
-class Prospects:
-    def __init__(self, screening: Screening) -> None:
-        self._screening = screening
-        self.hopeless: dict[str, None] = {}
-        """The names of options that applied, and were left out for their estimate."""
-
-    def gain_alone(self, option: Option, base: Base) -> float:
-        return option.gain(self._situation(base))
-
-    def gain(self, option: Option, base: Base) -> float:
-        """The likely speed-up. The step's own parts count for more once the wait for data is gone."""
-        now = self._situation(base)
-        gain = max(1.0, option.gain(now))
-        if option.on_loader:  # The profile is of the baseline, whose loading may have been cured since.
-            return min(gain, 1 / (1 - now.loading_share)) if base.changes and not option.spans_epochs else gain
-        computing = 1 - now.loading_share if base.changes and base.trial.rehearsed else 1.0
-        return 1 + (gain - 1) * computing / max(0.1, 1 - now.phase_share("data") * bool(now.profile))
-
-    def values(self, option: Option, base: Base) -> list[Changes]:
-        """The changes to try in turn. There are none if the option does not apply, or cannot matter."""
-        screening = self._screening
-        fixed = screening.survey.chosen | screening.baseline.settings.changes().keys()
-        values = [
-            each for each in option.values(self._situation(base)) if fixed.isdisjoint(each) and self._can_take(each)
-        ]
-        if values and option.stage != "memory" and self.gain(option, base) < LEAST_GAIN:
-            self.hopeless[option.name] = None
-            return []
-        return values
-
-    def _can_take(self, changes: Changes) -> bool:
-        try:
-            self._screening.subject.varied(self._screening.baseline, changes)
-        except UsageError:
-            return False
-        return True
-
-    def _situation(self, base: Base) -> Situation:
-        screening, survey, first = self._screening, self._screening.survey, self._screening.first
-        subject, baseline, rehearsed = screening.subject, screening.baseline, base.trial.rehearsed
-        if base.trial.loading_share is not None and rehearsed is not None:
-            share = min(base.trial.loading_share, 0.99)
-            needed = (rehearsed.loader_workers or share) / (
-                1 - share
-            )  # Workers are busy all through a step that waits.
-        else:
-            step_gain = math.prod(gain or 1 for each, gain in base.gains.items() if not each.on_loader)
-            computing = max(survey.computing_seconds, first.step_seconds / 100) / step_gain
-            needed = survey.loading_seconds * max(1, subject.loader_workers()) / computing
-            share = min(0.99, survey.loading_seconds / (survey.loading_seconds + computing))
-        looked, profile = screening.looked.rehearsed, screening.evidence.profile
-        is_one_epoch = screening.job_steps <= (screening.looked.costs.epoch_steps or 0)
-        evaluates = profile is None or profile.time is None or bool(profile.time.evaluation_sec)
-        return Situation(
-            survey,
-            subject.varied(baseline, base.changes).settings,
-            trains=baseline.mode == "train",
-            batch_size=first.batch_size,
-            waits_for_data=subject.waits_for_data or share > _LEAST_WAIT,
-            workers_needed=needed,
-            period=first.period,
-            ranks=first.ranks,
-            profile=profile,
-            loading_share=share,
-            loading_cpu_share=looked.loading_cpu_share if looked else None,
-            most_workers=baseline.rehearsal.workers if baseline.rehearsal else None,
-            job_seconds=job_seconds(base.trial.costs, screening.job_steps),
-            reads_data_again=evaluates or not is_one_epoch,
-        )
+    def workers(self) -> int:
+        own = self.survey.loader.workers if self.survey.loader else 0
+        return own if self.settings.loader_workers is None else self.settings.loader_workers
