@@ -133,6 +133,8 @@ def on_ranks(function, size=2):
 
 def _serve(task, rank, size, folder):
     torch.set_num_threads(1)
+    if sys.platform == "linux":  # Or each loader worker would import torch again, for a server of its own.
+        multiprocessing.set_start_method("fork", force=True)
     os.chdir(folder)
     try:
         join_ranks(Settings(device="cpu"), Path(folder, "rendezvous").as_uri(), rank, size)

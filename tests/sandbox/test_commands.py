@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from contained import contents, write_files
 
-from stepwatch.experiments.tune import search_space
+from stepwatch.experiments.tune import evidence, search_space
 from stepwatch.sandbox import script_cache
 from stepwatch.sandbox.manager import Sandbox
 from stepwatch.sandbox.spec import LEVEL_VARIABLE
@@ -130,6 +130,8 @@ def test_each_trial_starts_from_the_users_files_and_the_summary_lists_its_writes
 
 def test_a_spawned_child_shares_the_view_and_is_timed(level, harmless, monkeypatch):
     monkeypatch.setattr(search_space, "OPTIONS", [])
+    if level == "deny":  # The profile starts the script once more, which one level covers.
+        monkeypatch.setattr(evidence, "gather", lambda *_: evidence.Evidence())
     write_files({"train.py": SPAWNING})
     outcome = harmless("tune", "train.py", Path.cwd())
     assert (outcome.status, outcome.summary["containment"]) == (0, level), outcome.out
