@@ -107,7 +107,8 @@ def sweep_time():
         for number, (title, words) in enumerate(spellings.items()):
             out = Path(folder, str(number))
             wall = seconds_of([*COMMAND, "bench", *words, "-b", "2", "--img-size", "64", "--out", out])
-            trials = [json.loads(line)["measurements"][0] for line in (out / "trials.jsonl").read_text().splitlines()]
+            records = [json.loads(line) for line in (out / "trials.jsonl").read_text().splitlines()]
+            trials, once = [each["measurements"][0] for each in records], wall - sum(t["wall_seconds"] for t in records)
             work = sum(
                 trial["build_seconds"] + trial["timing"]["warmup_seconds"] + trial["timing"]["window"]["seconds"]
                 for trial in trials
@@ -115,7 +116,8 @@ def sweep_time():
             counting = sum(trial["counting_seconds"] for trial in trials)
             print(
                 f"{title}: {wall:.1f} s in all; {(wall - work) / len(SMALL_MODELS):.2f} s a model outside building "
-                f"and timed or warm-up steps, of which {counting / len(SMALL_MODELS):.2f} s is counting FLOPs"
+                f"and timed or warm-up steps, of which {counting / len(SMALL_MODELS):.2f} s is counting FLOPs; "
+                f"{(wall - work - once) / len(SMALL_MODELS):.2f} s without the command's start of {once:.1f} s"
             )
 
 
