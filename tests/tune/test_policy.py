@@ -3,13 +3,17 @@
 import json
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from arms import FakeLauncher
+from fakes import Clock
 
 import stepwatch as sw
 from stepwatch.experiments.script_subject import ScriptSubject
+from stepwatch.experiments.tune import notes
 from stepwatch.experiments.tune.api import Tuning
+from stepwatch.experiments.tune.budget import Budget
 from stepwatch.experiments.tune.search_space import Option
 from stepwatch.experiments.workload_subject import WorkloadSubject
 from stepwatch.records.environment import Environment
@@ -17,6 +21,7 @@ from stepwatch.records.errors import Interrupted
 from stepwatch.records.messages import Failure
 from stepwatch.records.run import Run
 from stepwatch.records.survey import Survey
+from stepwatch.records.training import Finding
 from stepwatch.records.tune import TuneOptions
 from stepwatch.records.workloads import WorkloadOptions
 from stepwatch.views.progress import StatusLine
@@ -69,6 +74,23 @@ def test_a_busy_machine_is_told_from_a_job_that_crowds_itself(tune, core_wait, t
     summary, _ = tune([THREADS], lambda spec: {"step": step(spec), "core_wait": core_wait, "survey": survey})
     assert summary.settings["threads"] == 1
     assert any("Other programs" in note for note in summary.notes) == is_told
+
+
+def test_the_time_left_keeps_the_proof_when_a_trial_is_late():
+    clock = Clock()
+    budget = Budget(120, clock(), clock, print)
+    budget.expect(10, afterwards=40)
+    lefts = [(clock.advance(seconds), budget.expected_left)[1] for seconds in (4, 30, 60)]
+    assert lefts == approx([46, 40, 26])
+
+
+def test_a_finding_that_no_setting_cures_is_passed_on():
+    def finding(kind, gain, setting=None):
+        return Finding(kind=kind, message="", advice="Pad less.", location="/a/b.py:7", gain=gain, setting=setting)
+
+    others = [finding("padding", 2, "trim_padding=true"), finding("input_bound", 2), finding("stall", 1.05)]
+    [note] = notes._on_edits_by_hand(SimpleNamespace(findings=[finding("padding", 1.33), *others]))
+    assert "padding at b.py:7" in note and note.endswith("1.3×: Pad less.")
 
 
 def test_likely_winners_are_tried_together(tune):

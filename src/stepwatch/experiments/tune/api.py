@@ -197,7 +197,7 @@ class Tuning:
         first = confirmation.first_round(was_only_candidate=len(search.trials) == 1)
         one_round = sum(each.trial.seconds for each in confirmation.measured)
         budget.need((FEWEST_ROUNDS - len(first)) * one_round)
-        budget.expected_end = self._launcher.clock() + max(seconds, (FEWEST_ROUNDS - len(first)) * one_round)
+        budget.expect(max(seconds, (FEWEST_ROUNDS - len(first)) * one_round), afterwards)
         (self._run.folder / ROUNDS).unlink(missing_ok=True)  # Those of an interrupted tuning.
 
         def after_round(latest: Round, needs_another: bool) -> None:
@@ -232,7 +232,7 @@ class Tuning:
 
     def _report(self, spec: ArmSpec, progress: dict[str, Any]) -> None:
         doing = "profile" if spec.profiling else self._doing
-        self._status.show(f"{doing}: {progress['stage']} (up to {self._budget.expected_left:.0f} s left)")
+        self._status.show(f"{doing}: {progress['stage']} (about {self._budget.expected_left:.0f} s left)")
 
     def _save(self) -> TuneSummary:
         self._launcher.close_all()

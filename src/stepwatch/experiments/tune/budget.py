@@ -16,8 +16,7 @@ class Budget:
         self.seconds = asked or DEFAULT_BUDGET_SECONDS
         self.needed: float | None = None
         """What the user was told that it takes, if that is more."""
-        self.expected_end = math.inf
-        """On the clock, if all that is planned is done. Progress shows the time until then."""
+        self._expected_end, self._afterwards = math.inf, 0.0
         self._is_given, self._started, self._clock, self._say = asked is not None, started, clock, say
 
     @property
@@ -27,7 +26,12 @@ class Budget:
     @property
     def expected_left(self) -> float:
         latest = self._started + max(self.seconds, self.needed or 0)
-        return max(1.0, min(latest, self.expected_end) - self._clock())
+        now = self._clock()
+        return max(1.0, min(latest, max(now, self._expected_end) + self._afterwards) - now)
+
+    def expect(self, seconds: float, afterwards: float = 0.0) -> None:
+        """For the progress line: the work in hand takes that long, and however late it ends, more comes afterwards."""
+        self._expected_end, self._afterwards = self._clock() + seconds, afterwards
 
     def fit_to(self, start_seconds: float, trial_seconds: float) -> None:
         """Choose the budget, unless the user has."""

@@ -1,18 +1,22 @@
 """What a tuning's reader must know besides its figures: what could not be checked or changed, and a busy machine."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from stepwatch.analysis.bench import waited_for_cores
 from stepwatch.experiments.tune.screening import Screening
 from stepwatch.experiments.tune.search import Search
 from stepwatch.records.compare import Round
+from stepwatch.records.profile import ProfileSummary
 from stepwatch.records.tune import TuneOptions
 
 _LONG_WAIT_SHARE = 0.2
+_LEAST_GAIN_BY_HAND = 1.15
 
 
 def notes_on(screening: Screening, search: Search, rounds: Sequence[Round], options: TuneOptions) -> list[str]:
     notes = [*_on_numerics(screening, search, options), *screening.subject.notes, *_on_what_was_left(screening)]
+    notes += _on_edits_by_hand(screening.evidence.profile)
     if _was_busy(screening, rounds):
         notes.append(
             "Other programs kept the baseline waiting for a core. What wins on a busy machine, such as fewer "
@@ -56,6 +60,17 @@ def _on_what_was_left(screening: Screening) -> Iterator[str]:
             f"The script waits for data with its own num_workers={loader.workers}. If it has a flag for that, "
             f'have another number tried, as with --try="--num-workers {2 * loader.workers}".'
         )
+
+
+def _on_edits_by_hand(profile: ProfileSummary | None) -> Iterator[str]:
+    """Options for the loader are tried on a wait for data whether or not its finding names one."""
+    for finding in profile.findings if profile else ():
+        if finding.setting is None and finding.kind != "input_bound" and (finding.gain or 0) >= _LEAST_GAIN_BY_HAND:
+            where = f" at {Path(finding.location).name}" if finding.location else ""
+            yield (
+                f"The baseline's profile found {finding.kind.replace('_', ' ')}{where}. An edit by hand could give "
+                f"about {finding.gain:.1f}×: {finding.advice}"
+            )
 
 
 def _waiting_share(screening: Screening) -> float:

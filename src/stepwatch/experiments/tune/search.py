@@ -214,7 +214,7 @@ class Search:
         costly = [option for option in picks if option.stage == "costly"]
         proof = self._proof_seconds(base, is_short=any(self._prospects.gain(o, base) >= _MAJOR_GAIN for o in costly))
         needed, room = self._trial_seconds(base), self._budget.left - proof
-        self._budget.expected_end = self._clock() + needed * max(1, len(self._waiting)) + proof
+        self._budget.expect(needed * max(1, len(self._waiting)), afterwards=proof)
         self._screening.deadline = self._clock() + (
             room if self.trials else max(room, _FIRST_TRIALS_SECONDS + 6 * needed)
         )
