@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from stepwatch.analysis.compare import _phase_changes
 from stepwatch.analysis.intervals import (
     EARLY_RISK,
     FINAL_RISK,
@@ -19,7 +20,7 @@ from stepwatch.analysis.intervals import (
 )
 from stepwatch.experiments.pacing import set_pace
 from stepwatch.records.compare import Change, CompareOptions
-from stepwatch.records.trials import Warmed
+from stepwatch.records.trials import Warmed, Window
 
 RUNS, ROUNDS, STEPS = 1000, 30, 10
 
@@ -135,3 +136,12 @@ def test_a_process_is_timed_for_whole_tens_of_steps(step_seconds, budget):
     pace = set_pace(arms, CompareOptions(), budget, 1)
     assert pace.steps[0] == pace.steps[1] and pace.steps[0] % 10 == 0
     assert sum(pace.turn(0, number, 0).steps for number in range(pace.turns)) == pace.steps[0]
+
+
+def test_a_large_change_in_a_phase_is_clear_though_the_machine_drifts():
+    def windows(forward):
+        phases = [{"forward": forward * slow, "backward": 0.4 * slow} for slow in (1, 1.3, 0.9, 1.5, 1.1)]
+        return [Window(seconds=sum(p.values()), step_seconds=[1], samples=8, phase_seconds=p) for p in phases]
+
+    _, forward, backward, _ = _phase_changes(windows(0.6), windows(0.15), EARLY_RISK)
+    assert (forward.change_low, forward.change_high, backward.change) == pytest.approx((-0.45, -0.45, 0))

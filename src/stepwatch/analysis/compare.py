@@ -93,11 +93,11 @@ def _costs(windows: Sequence[Window], phase: str | None = None) -> list[float]:
 def _phase_changes(first: Sequence[Window], other: Sequence[Window], risk: float) -> list[PhaseChange]:
     if not all(window.phase_seconds for window in (*first, *other)):
         return []
-    whole = fmean(_costs(first))
+    wholes = _costs(first)  # Each round has its own, so that a machine that drifts does not blur a large change.
     changes = []
     for phase in PHASES:
         before, after = _costs(first, phase), _costs(other, phase)
-        gaps = [(b - a) / whole for a, b in zip(before, after, strict=True)]
+        gaps = [(b - a) / whole for a, b, whole in zip(before, after, wholes, strict=True)]
         change = PhaseChange(phase=phase, change=fmean(gaps), change_low=None, change_high=None)
         if len(gaps) >= MIN_ROUNDS:
             half = t_quantile(1 - risk / len(PHASES) / 2, len(gaps) - 1) * stdev(gaps) / math.sqrt(len(gaps))

@@ -41,6 +41,7 @@ def measurement_rows(summary: TrainingSummary) -> Iterator[tuple[str, str]]:
     if summary.peak_memory_bytes:
         device = summary.environment and summary.environment.device
         memory = f"{size(summary.peak_memory_bytes)} at peak" + (f" on {device}" if device else "")
+        memory += ", with libraries and other mapped files" if device == "cpu" else ""
         if (reserved := summary.peak_reserved_bytes) and summary.environment:
             memory += f"; {size(reserved)} reserved of {size(summary.environment.device_memory_bytes)}"
         yield "Memory", memory

@@ -196,10 +196,12 @@ def _layer_blocks(summary: ProfileSummary) -> list[DocumentBlock]:
         ("Activations", lambda layer: size(layer.total("saved_bytes") or None)),
     ]
     bars = [
-        (layer.name, {"forward": layer.total("forward_ms"), "backward": layer.total("backward_ms")})
+        (f"{layer.name}: {layer.kind}", {"forward": layer.total("forward_ms"), "backward": layer.total("backward_ms")})
         for layer in layers[:CHART_ROWS]
     ]
-    remarks = ["Each time is a module's own in one step, without its children's. A * stands for several numbers."]
+    remarks = ["Each time is a module's own in one step, without its children's."]
+    if any("*" in layer.name for layer in layers[:REPORT_ROWS]):
+        remarks.append("A * stands for several numbers.")
     if len(layers) > REPORT_ROWS:
         remarks.append(f"summary.json has the {len(layers) - REPORT_ROWS:,} cheaper layers too.")
     return [Shares("Time in a step", bars, duration_ms), table_of(columns, layers[:REPORT_ROWS]), remarks]

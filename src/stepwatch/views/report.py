@@ -206,6 +206,8 @@ def tune_charts(summary: tune.Summary) -> list[Chart]:
         for each in summary.gains
         if each.speedup
     ]
+    if len(gains) < len(summary.gains):  # Those that were not timed alone may give the most.
+        gains = []
     levels = [_estimate(best.level, for_the_job(best)) for best in distinct_levels(summary)]
     return [
         *_before_and_after(summary),
