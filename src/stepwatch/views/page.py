@@ -208,8 +208,8 @@ def _shares(chart: Shares) -> str:
     keys = [
         (f"c{number}", name) for number, name in enumerate(names) if any(parts.get(name) for _, parts in chart.rows)
     ]
-    is_told_by_labels = names == [label.lower() for label, _ in chart.rows]
-    return f'{"" if is_told_by_labels else _legend(keys)}<div class="rows">{"".join(rows)}</div>'
+    needs_legend = len(names) > 1 and names != [label.lower() for label, _ in chart.rows]
+    return f'{_legend(keys) if needs_legend else ""}<div class="rows">{"".join(rows)}</div>'
 
 
 def _estimates(chart: Estimates) -> str:

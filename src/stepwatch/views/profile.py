@@ -239,7 +239,9 @@ def _memory_blocks(summary: ProfileSummary) -> list[DocumentBlock]:
     parts = {name: amount for name, amount in _memory(summary).items() if amount}
     layers = sorted(folded(summary.modules), key=lambda layer: -layer.total("saved_bytes"))[:CHART_ROWS]
     saved = [
-        (layer.name, {"activations": layer.total("saved_bytes")}) for layer in layers if layer.total("saved_bytes")
+        (f"{layer.name}: {layer.kind}", {"activations": layer.total("saved_bytes")})
+        for layer in layers
+        if layer.total("saved_bytes")
     ]
     return [
         Shares("What training keeps", [("first rank", parts)], size),
