@@ -200,6 +200,18 @@ def test_a_large_gain_that_two_rounds_leave_undecided_gets_another(tune, gains, 
     assert summary.elapsed_sec <= 1.1 * (summary.budget_needed_sec or summary.budget_sec)
 
 
+@pytest.mark.parametrize(("autotuning", "starts", "true_speedup"), [(20, 6, 50 / 30), (0.1, 4, 50 / 10.1)])
+def test_first_steps_that_the_searchs_round_could_not_time_count_in_full(tune, autotuning, starts, true_speedup):
+    def behave(spec):
+        once = autotuning if spec.settings.channels_last and spec.check is None else 0
+        return {"step": costing(channels_last=0.2)(spec) / 2, "start": 30, "costs": {"once": once}}
+
+    summary, launcher = tune([LAYOUT], behave, script=True, budget=160, job_steps=1000)
+    assert (summary.job_speedup, summary.rounds) == (approx(true_speedup, rel=0.01), 2)
+    assert len(launcher.started) == starts
+    assert summary.elapsed_sec <= 1.1 * (summary.budget_needed_sec or summary.budget_sec)
+
+
 def test_small_prospects_do_not_use_up_the_time_that_compiling_needs(tune):
     small = [option(name, stage="unlikely") for name in ("flush_denormal", "onednn_linear", "channels_last")]
     promising = option("torchcompile", "inductor", stage="costly", gain=lambda now: 1.5)

@@ -43,7 +43,7 @@ def test_what_the_first_steps_take_beyond_the_others_is_part_of_the_job(run, onl
     only()
     summary = run("--try=--quiet", "--job-steps", 25, JOB, "warms").summary
     assert summary["baseline"]["step_time_ms"] < 40  # So 25 steps alone would take under a second.
-    assert summary["job"]["baseline_sec"] > 25 * 0.02 + 0.45 and summary["job_speedup"] < 2.2
+    assert summary["job"]["baseline_sec"] > 25 * 0.02 + 0.49 and summary["job_speedup"] < 2.2
 
 
 def test_no_trial_is_spent_on_a_cache_for_samples_that_are_read_once(run, priced, monkeypatch):

@@ -32,7 +32,7 @@ def conclude(
     proofs = (
         {repr(proof.candidate.changes): proof for proof in confirmation.proofs(search.judge)} if confirmation else {}
     )
-    summary.rounds = len(confirmation.rounds) if confirmation else 0
+    summary.rounds = len(confirmation.whole_rounds(confirmation.rounds)) if confirmation else 0
     for candidate, failed in confirmation.failures if confirmation else ():
         summary.notes.append(f"{_spelt(candidate)} failed when measured afresh. {failed.failure.message}")
 

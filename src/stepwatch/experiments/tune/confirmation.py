@@ -28,6 +28,7 @@ _PROMISING = 1.15
 _NO_MARGIN = 1e-9
 _NARROW, _NARROW_SHARE = 0.02, 0.1
 """An interval needs no more rounds once it is within that much, or that share of the gain; all as logarithms."""
+_MOST_UNSEEN_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Confirmation:
             if _WANTED_ROUNDS * sum(each.trial.seconds for each in [*self.measured, candidate]) < seconds:
                 self.measured.append(candidate)
         self.rounds: list[Round] = []
+        self._reused = 0
         self.failures: list[tuple[Candidate, ArmFailed]] = []
 
     def first_round(self, *, was_only_candidate: bool) -> list[Round]:
@@ -70,7 +72,7 @@ class Confirmation:
         A candidate that fails is left out. A baseline that fails raises ArmFailed.
         """
         screening = self._screening
-        deadline = screening.launcher.clock() + self._seconds
+        deadline, self._reused = screening.launcher.clock() + self._seconds, len(first)
         while len(self.measured) > 1:
             arms = [varied(screening.baseline, candidate.changes) for candidate in self.measured]
             rounds = Rounds(screening.subject, arms, CompareOptions(), screening.launcher, deadline)
@@ -90,8 +92,9 @@ class Confirmation:
         """One for each that was measured, the baseline first."""
         if not self.rounds:
             return []
+        whole = self.whole_rounds(self.rounds)
         ratios = zip(
-            [Ratio(0), *ratios_of(self.rounds, FEWEST_ROUNDS)], [Ratio(0), *self._job_ratios(self.rounds)], strict=True
+            [Ratio(0), *ratios_of(self.rounds, FEWEST_ROUNDS)], [Ratio(0), *self._job_ratios(whole)], strict=True
         )
         arms = list(zip(*(each.trials for each in self.rounds), strict=True))
         proofs = []
@@ -105,30 +108,45 @@ class Confirmation:
                     numerics = judge.through_the_job(numerics, reference, rehearsed)
                 losses = None if numerics.level == "exact" else check_losses(ours, theirs, numerics.level or "close")
             step_change, job_change = (ratio.change(FINAL_RISK, _NO_MARGIN) for ratio in (step, job))
-            costs = mean_costs([costs_in(trial) for trial in trials])
+            costs = mean_costs([costs_in(trial) for trial in trials[-len(whole) :]])
             proofs.append(Proof(candidate, step_change, job_change, result, costs, numerics, losses))
         return proofs
+
+    def whole_rounds(self, rounds: Sequence[Round]) -> Sequence[Round]:
+        """Those that show the whole job. A check slowed the first steps of the search's round, so it left them out."""
+        fresh = rounds[self._reused :]
+        for each in fresh if self._reused else ():
+            for searched, trial in zip(rounds[0].trials, each.trials, strict=True):
+                unseen = costs_in(trial).once - costs_in(searched).once
+                if unseen > _MOST_UNSEEN_SHARE * self._job_seconds(trial, each):
+                    return fresh
+        return rounds
 
     def _tell(self, after_round: Callable[[Round, bool], None], rounds: Rounds, latest: Round) -> None:
         after_round(latest, self._needs_more(rounds.done))
 
     def _needs_more(self, rounds: Sequence[Round]) -> bool:
         """Two rounds make so wide an interval that a little noise hides any gain, and the tuning would be lost."""
+        rounds = self.whole_rounds(rounds)
         if not FEWEST_ROUNDS <= len(rounds) < _MOST_ROUNDS_PAST_THE_BUDGET:
             return len(rounds) < FEWEST_ROUNDS
         is_promising = all(self._job_ratios([each])[0].log > math.log(_PROMISING) for each in rounds)
         return is_promising and self._job_ratios(rounds)[0].change(FINAL_RISK, _NO_MARGIN).verdict != "faster"
 
+    def _job_seconds(self, trial: Trial, its_round: Round) -> float:
+        samples = self._screening.job_steps * (its_round.trials[0].batch_size or 1)
+        return job_seconds(costs_in(trial), samples / (trial.batch_size or 1))
+
     def _job_ratios(self, rounds: Sequence[Round]) -> list[Ratio]:
-        steps, size = self._screening.job_steps, rounds[0].trials[0].batch_size or 1
         first, *others = (
-            [job_seconds(costs_in(trial), steps * size / (trial.batch_size or 1)) for trial in trials]
+            [self._job_seconds(trial, rounds[0]) for trial in trials]
             for trials in zip(*(each.trials for each in rounds), strict=True)
         )
         return [paired_ratio(first, seconds, FEWEST_ROUNDS) for seconds in others]
 
     def _is_clear(self, rounds: Sequence[Round]) -> bool:
         """It goes by the interval's width. Rounds that are cheap are never fewer than five, which may agree by luck."""
+        rounds = self.whole_rounds(rounds)
         is_dear = _WANTED_ROUNDS * rounds[-1].seconds > self._seconds
         if len(rounds) < (MIN_ROUNDS if is_dear else _WANTED_ROUNDS):
             return False
