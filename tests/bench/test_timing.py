@@ -7,11 +7,13 @@ import pytest
 from fakes import Clock, fake_accelerator
 
 from stepwatch.analysis.bench import result_of, with_utilisation
+from stepwatch.analysis.compare import results_of
 from stepwatch.analysis.intervals import nearest_rank, rate_interval
 from stepwatch.experiments.pacing import single_turn
 from stepwatch.measure.counting import Count
 from stepwatch.measure.device import Device
 from stepwatch.measure.recorder import Recorder
+from stepwatch.records.compare import Round
 from stepwatch.records.environment import host_environment
 from stepwatch.records.flops import Peak
 from stepwatch.records.trials import Measurement, Schedule, Timing, Trial, Warmed, Window
@@ -216,3 +218,12 @@ def test_waiting_for_a_core_is_measured_and_noted(tmp_path):
     timing.core_wait_share = wait.share()
     assert timing.core_wait_share == 0.25
     assert "waited for a core" in result_of([trial_of(timing)]).notes[0]
+
+
+@pytest.mark.parametrize(("share", "alone", "in_turns"), [(0.05, False, False), (0.17, True, False), (0.4, True, True)])
+def test_the_waiting_that_turns_cause_is_not_a_busy_machine(share, alone, in_turns):
+    timing = timing_of([1.0], 8)
+    timing.core_wait_share = share
+    for interleaved, is_noted in [(False, alone), (True, in_turns)]:
+        only = Round(trials=[trial_of(timing)], interleaved=interleaved, interpreters=[0], seconds=1)
+        assert bool(results_of([only])[0].notes) == is_noted

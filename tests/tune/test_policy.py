@@ -66,7 +66,7 @@ def outcomes(summary):
     return [(trial.option, trial.outcome) for trial in summary.trials]
 
 
-@pytest.mark.parametrize(("core_wait", "threads", "is_told"), [(0.4, 2, True), (0.01, 2, False), (0.4, 8, False)])
+@pytest.mark.parametrize(("core_wait", "threads", "is_told"), [(0.4, 2, True), (0.17, 2, False), (0.4, 8, False)])
 def test_a_busy_machine_is_told_from_a_job_that_crowds_itself(tune, core_wait, threads, is_told):
     environment = Environment(stepwatch="", python="", platform="", cpu="", cpu_cores=4, threads=threads)
     survey = Survey(environment=environment, available=set(), operators=set(), chosen=set(), rounding=2**-23)

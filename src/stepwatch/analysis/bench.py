@@ -14,6 +14,8 @@ from stepwatch.records.steplog import plus
 from stepwatch.records.trials import Measurement, Timing, Trial, Window
 
 _BUSY_SHARE = 0.1
+# At each change of turn, threads wake while the last arm's still spin. On two idle cores that is up to a sixth.
+_BUSY_SHARE_IN_TURNS = 0.25
 
 
 def repeats_of(trials: Sequence[Trial]) -> list[Trial]:
@@ -22,7 +24,7 @@ def repeats_of(trials: Sequence[Trial]) -> list[Trial]:
     return list(trials[last_failure + 1 :])
 
 
-def result_of(trials: Sequence[Trial], single_rank: Sequence[Trial] = ()) -> BenchResult:
+def result_of(trials: Sequence[Trial], single_rank: Sequence[Trial] = (), *, in_turns: bool = False) -> BenchResult:
     """The result of one row's trials, in order. For several ranks, `single_rank` is the same work done by one."""
     last = trials[-1]
     result = BenchResult(
@@ -44,7 +46,8 @@ def result_of(trials: Sequence[Trial], single_rank: Sequence[Trial] = ()) -> Ben
     if leaders[0].timing is not None:
         _add_speed(result, repeats)
         _add_gpu_readings(result, repeats)
-        _add_steadiness(result, [each.timing for trial in repeats for each in trial.measurements if each.timing])
+        timings = [each.timing for trial in repeats for each in trial.measurements if each.timing]
+        _add_steadiness(result, timings, in_turns)
         if single_rank:
             _add_scaling(result, result_of(single_rank), leaders[0].timing.window.replicated)
         if result.flops_per_step and result.step_time_ms:
@@ -52,8 +55,9 @@ def result_of(trials: Sequence[Trial], single_rank: Sequence[Trial] = ()) -> Ben
     return result
 
 
-def waited_for_cores(timings: Iterable[Timing]) -> bool:
-    return (_mean(timing.core_wait_share for timing in timings) or 0) > _BUSY_SHARE
+def waited_for_cores(timings: Iterable[Timing], *, in_turns: bool) -> bool:
+    share = _mean(timing.core_wait_share for timing in timings) or 0
+    return share > (_BUSY_SHARE_IN_TURNS if in_turns else _BUSY_SHARE)
 
 
 def with_utilisation(result: BenchResult, peak: Peak | None) -> BenchResult:
@@ -117,7 +121,7 @@ def _add_gpu_readings(result: BenchResult, repeats: Sequence[Trial]) -> None:
     result.notes += cards.notes()
 
 
-def _add_steadiness(result: BenchResult, timings: Sequence[Timing]) -> None:
+def _add_steadiness(result: BenchResult, timings: Sequence[Timing], in_turns: bool) -> None:
     result.first_step_sec = timings[0].first_step_seconds
     result.warmup_steps = timings[0].warmup_steps
     result.skipped_steps = sum(timing.skipped_steps for timing in timings) // result.ranks
@@ -135,7 +139,7 @@ def _add_steadiness(result: BenchResult, timings: Sequence[Timing]) -> None:
         )
     elif not is_settled:
         result.notes.append("Not steady: steps were still getting faster after the warm-up. Raise --num-warm-iter.")
-    if waited_for_cores(timings):
+    if waited_for_cores(timings, in_turns=in_turns):
         result.notes.append(
             "Threads waited for a core, so this rate is too low: the machine was busy, or --threads is high."
         )

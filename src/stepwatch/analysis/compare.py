@@ -47,7 +47,8 @@ def changes_of(rounds: Sequence[Round], ending: Ending | None, margin: float, el
 
 
 def results_of(rounds: Sequence[Round]) -> list[BenchResult]:
-    return [result_of(trials) for trials in zip(*(each.trials for each in rounds), strict=True)]
+    in_turns = any(each.interleaved for each in rounds)
+    return [result_of(trials, in_turns=in_turns) for trials in zip(*(each.trials for each in rounds), strict=True)]
 
 
 def differences_in_work(results: Sequence[BenchResult]) -> list[str]:

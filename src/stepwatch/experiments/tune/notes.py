@@ -86,4 +86,5 @@ def _was_busy(screening: Screening, rounds: Sequence[Round]) -> bool:
     needed = screening.first.ranks * ((environment.threads or 1) + (loader.workers if loader else 0))
     trials = filter(None, [screening.looked.trial, *(each.trials[0] for each in rounds)])
     timings = [each.timing for trial in trials for each in trial.measurements if each.timing]
-    return needed <= (environment.cpu_cores or 1) and waited_for_cores(timings)
+    in_turns = any(each.interleaved for each in rounds)
+    return needed <= (environment.cpu_cores or 1) and waited_for_cores(timings, in_turns=in_turns)
