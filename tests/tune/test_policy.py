@@ -11,7 +11,7 @@ from fakes import Clock
 
 import stepwatch as sw
 from stepwatch.experiments.script_subject import ScriptSubject
-from stepwatch.experiments.tune import notes
+from stepwatch.experiments.tune import conclusion, notes
 from stepwatch.experiments.tune.api import Tuning
 from stepwatch.experiments.tune.budget import Budget
 from stepwatch.experiments.tune.search_space import Option
@@ -114,6 +114,23 @@ def test_a_bundle_that_gains_nothing_is_halved_until_the_culprit_is_out(tune):
         ("threads", "faster"),
     ]
     assert summary.speedup == approx(3) and [gain.speedup for gain in summary.gains] == approx([2, 1.5])
+
+
+@pytest.mark.parametrize(
+    ("searched", "whole", "given"),
+    [
+        ([2.9], 2.2, [2.2]),
+        ([2, 1.2], 2.2, [2, 1.2]),
+        ([3.7, 1.5], 2.2, [None, None]),
+        ([1.1, 1.2], 2.2, [None, None]),
+        ([1.2, None, None], 2.2, [1.2, None, None]),
+        ([3.7, None, None], 2.2, [None, None, None]),
+    ],
+)
+def test_each_options_gain_is_given_only_if_the_fresh_rounds_bear_it_out(searched, whole, given):
+    gains = dict(enumerate(searched))
+    best = SimpleNamespace(job_speedup=whole, job_speedup_low=whole - 0.2, job_speedup_high=whole + 0.2)
+    assert conclusion._gains_of(SimpleNamespace(picks=gains, gains=gains), best) == given
 
 
 def test_a_bundle_that_disappoints_is_tried_without_each_option(tune):

@@ -15,6 +15,7 @@ from stepwatch.records.settings import Settings
 from stepwatch.records.tune import CHANGED, UNVERIFIED, Best, Gain, Summary
 
 _ITSELF = Change(verdict="same", speedup=1.0, speedup_low=1.0, speedup_high=1.0)
+_ROUGHLY = 1.15
 
 
 def finalists(search: Search, wanted: str) -> list[Candidate]:
@@ -107,13 +108,25 @@ def _describe(summary: Summary, winner: Candidate, best: Best) -> None:
     added = [words for name, words in winner.changes.items() if name.startswith(ARGUMENTS)]
     summary.arguments = [word for words in added for word in shlex.split(words)]
     summary.gains = [
-        Gain(option=each.name, change=dict(changes), speedup=winner.gains.get(each))
-        for each, changes in winner.picks.items()
+        Gain(option=option.name, change=dict(changes), speedup=gain)
+        for (option, changes), gain in zip(winner.picks.items(), _gains_of(winner, best), strict=True)
     ]
     summary.code = [warmed.code[name] for name in winner.changes if name in warmed.code]
     if summary.batch_size:
         summary.code.append(f"loader = DataLoader(..., batch_size={summary.batch_size})")
     summary.step_time_ms = best.step_time_ms
+
+
+def _gains_of(winner: Candidate, best: Best) -> list[float | None]:
+    """Each option's gain rests on one short trial, so they are given only if the fresh rounds bear them out."""
+    gains = [winner.gains.get(option) for option in winner.picks]
+    if len(gains) == 1:
+        return [best.job_speedup]
+    if best.job_speedup_low is None or best.job_speedup_high is None:
+        return gains
+    product = math.prod(filter(None, gains))
+    is_too_low = all(gains) and product < best.job_speedup_low / _ROUGHLY
+    return [None] * len(gains) if is_too_low or product > best.job_speedup_high * _ROUGHLY else gains
 
 
 def _describe_job(summary: Summary, baseline: Proof, winner: Proof) -> None:
